@@ -1,0 +1,1 @@
+"""Keys and run files. Nothing here imports torch."""

@@ -1,0 +1,117 @@
+"""Reads a run folder: its launches, joined into one history."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from . import files
+from .launch import Batch, Extent, Launch, require_known_version
+
+_CACHE_BYTES = 256 << 20
+
+
+def read_manifest(folder: Path) -> files.Description | None:
+    """The contents of `run.json`, or None if it is lost but the launches, which repeat it, are there."""
+    path = folder / files.MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        manifest = None
+    if (
+        isinstance(manifest, dict)
+        and manifest.get("format") == "gradmeter"
+        and isinstance(manifest.get("version"), int)
+    ):
+        require_known_version(manifest["version"], path)
+        return manifest
+    if files.launch_paths(folder):
+        warnings.warn(f"{path} is missing or damaged. The copy in the launch files was read.", stacklevel=2)
+        return None
+    reason = f"its {files.MANIFEST} is not gradmeter's" if path.exists() else f"it has no {files.MANIFEST}"
+    raise files.RunFolderError(f"{folder} is not a gradmeter run folder: {reason}")
+
+
+class RunReader:
+    """Streams a run in step order, in bounded memory. `path` is a run folder or one launch's file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if not self.path.exists():
+            raise FileNotFoundError(f"There is no run folder at {self.path}")
+        if self.path.is_file() and self.path not in files.launch_paths(self.path.parent).values():
+            raise files.RunFolderError(f"{self.path} is a file, not a gradmeter run folder")
+        self._manifest = read_manifest(self.path) if self.path.is_dir() else None
+        self._launches: dict[Path, Launch] = {}
+        self._cache: dict[tuple[Path, int], Batch] = {}
+        self._cached_bytes = 0
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Takes in what has been written since the last call."""
+        paths = files.launch_paths(self.path).values() if self.path.is_dir() else [self.path]
+        self._launches = {path: self._launches.get(path) or Launch(path) for path in paths}
+        for launch in self._launches.values():
+            launch.refresh()
+
+    @property
+    def description(self) -> files.Description:
+        """The newest description of the run: parameters, ranks and options."""
+        known = [launch.description for launch in self._launches.values() if launch.description]
+        return known[-1] if known else self._manifest or {}
+
+    def step_range(self) -> tuple[int, int] | None:
+        """The first and last step, or None before any is written."""
+        visible = list(self._visible())
+        if not visible:
+            return None
+        return visible[0][1].first_step, visible[-1][1].last_step
+
+    def keys(self) -> list[str]:
+        """Every key with a value, in order of first appearance."""
+        found: dict[str, None] = {}
+        seen = set()
+        for launch, extent, end in self._visible():
+            if extent.last_step >= end:
+                batch = self._read(launch, extent).before(end)
+                counts = batch.offsets[1:] - batch.offsets[:-1]
+                found.update((key, None) for key, count in zip(batch.keys, counts) if count)
+            elif id(extent.keys) not in seen:
+                seen.add(id(extent.keys))
+                found.update(dict.fromkeys(extent.keys))
+        return list(found)
+
+    def batches(
+        self,
+        wanted: Callable[[tuple[str, ...]], bool] | None = None,
+        first: int = 0,
+        last: int = sys.maxsize,
+    ) -> Iterator[Batch]:
+        """The batches that touch steps `first..last` and whose keys pass `wanted`. No step spans two."""
+        for launch, extent, end in self._visible():
+            if (
+                extent.last_step >= first
+                and extent.first_step <= last
+                and (not wanted or wanted(extent.keys))
+            ):
+                batch = self._read(launch, extent)
+                yield batch if extent.last_step < end else batch.before(end)
+
+    def _visible(self) -> Iterator[tuple[Launch, Extent, int]]:
+        """Each batch that counts, with the step from which a later launch replaces it."""
+        launches = list(self._launches.values())
+        for number, launch in enumerate(launches):
+            starts = (later.first_step for later in launches[number + 1 :] if later.first_step is not None)
+            end = min(starts, default=sys.maxsize)
+            yield from ((launch, extent, end) for extent in launch.extents if extent.first_step < end)
+
+    def _read(self, launch: Launch, extent: Extent) -> Batch:
+        # Reads go from first to last, so evicting old batches would only make every read a miss.
+        if (batch := self._cache.get((launch.path, extent.start))) is None:
+            batch = launch.read(extent)
+            if self._cached_bytes < _CACHE_BYTES:
+                self._cache[launch.path, extent.start] = batch
+                self._cached_bytes += 2 * batch.values.nbytes + batch.offsets.nbytes + 4096
+        return batch

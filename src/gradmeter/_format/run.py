@@ -1,0 +1,85 @@
+"""`gradmeter.load` and the run that it returns."""
+
+import difflib
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from .keys import SPECTRUM, Globs, as_globs, matches, parse
+from .reader import RunReader
+
+LONG_SCHEMA = pa.schema([("step", pa.int64()), ("key", pa.string()), ("value", pa.float64())])
+
+
+class Run:
+    """A run folder's numbers. Every call sees what has been written up to that moment."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._reader = RunReader(folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._reader.path)!r})"
+
+    def keys(self) -> list[str]:
+        """Every key that has a series, in order of first appearance."""
+        self._reader.refresh()
+        return scalar_keys(self._reader)
+
+    def series(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which `key` was measured, and its float64 values."""
+        self._reader.refresh()
+        steps, values = self._collect(key)
+        if not len(steps):
+            close = difflib.get_close_matches(key, self.keys())
+            raise KeyError(f"The run has no key {key!r}" + (f"; the closest are {close}" if close else ""))
+        return steps, values
+
+    def spectrum(self, source: str, subject: str, step: int) -> np.ndarray:
+        """The singular values, largest first, that `MatrixNorms(spectrum=True)` kept at `step`."""
+        self._reader.refresh()
+        steps, values = self._collect(f"{source}/{SPECTRUM}/{subject}", first=step, last=step)
+        if step not in steps:
+            raise KeyError(
+                f"The run has no {source} spectrum of {subject!r} at step {step}; "
+                "MatrixNorms(spectrum=True) keeps them on the steps that it measures"
+            )
+        return values[steps == step]
+
+    def to_arrow(self, keys: Globs | None = None) -> pa.Table:
+        """A table of `step`, `key` and `value`, in step order. `keys` are keys or globs."""
+        self._reader.refresh()
+        return pa.Table.from_batches(long_batches(self._reader, keys), LONG_SCHEMA)
+
+    def _collect(self, key: str, **span: int) -> tuple[np.ndarray, np.ndarray]:
+        steps, values = [np.empty(0, np.int64)], [np.empty(0)]
+        for batch in self._reader.batches(lambda keys: key in keys, **span):
+            row = batch.keys.index(key)
+            part = slice(*batch.offsets[row : row + 2])
+            # Copies, so that a long series does not keep every batch alive.
+            steps.append(batch.steps[part].copy())
+            values.append(batch.values[part].copy())
+        return np.concatenate(steps), np.concatenate(values)
+
+
+def load(folder: str | os.PathLike[str]) -> Run:
+    """Opens a run folder, finished or still growing. Given one launch's file, reads that launch alone."""
+    return Run(folder)
+
+
+def scalar_keys(reader: RunReader) -> list[str]:
+    every_key = reader.keys()
+    return [key for key in every_key if parse(key).metric != SPECTRUM or not parse(key).subject]
+
+
+def long_batches(reader: RunReader, keys: Globs | None = None) -> Iterator[pa.RecordBatch]:
+    """The run as batches of `LONG_SCHEMA`, for readers that can't hold all of it."""
+    globs = as_globs(keys, "keys")
+    chosen = {key for key in scalar_keys(reader) if keys is None or matches(key, globs)}
+    for batch in reader.batches(lambda keys: not chosen.isdisjoint(keys)):
+        owner = np.repeat(np.arange(len(batch.keys)), np.diff(batch.offsets))
+        kept = np.flatnonzero(np.array([key in chosen for key in batch.keys])[owner])
+        kept = kept[np.argsort(batch.steps[kept], kind="stable")]
+        names = pa.array(batch.keys, pa.string()).take(owner[kept])
+        yield pa.record_batch([batch.steps[kept], names, batch.values[kept]], schema=LONG_SCHEMA)
