@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test lint bench setup browser
 
 # The demo needs only the package, at the pinned versions.
 demo: $(VENV)/.package
 	$(BIN)/gradmeter demo
 
-test: setup
+test: setup browser
 	$(BIN)/pytest
 
 lint: setup
@@ -20,6 +20,12 @@ bench: setup
 	$(BIN)/python -m benchmarks
 
 setup: $(VENV)/.development
+
+# The report's tests need Chromium. Where it can't be installed they skip, or with CI=true fail.
+browser:
+	@command -v chromium >/dev/null || { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo -n); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq chromium; } || \
+		echo "Chromium was not installed. Put it on PATH to test the report."
 
 $(VENV)/.package: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from ._format.run import load as load
+    from .analysis._findings import diagnose as diagnose
 
 # Names load on first use, so that reading a run does not import torch.
 _HOMES = {
     "load": "._format.run",
+    "diagnose": ".analysis._findings",
 }
 _SUBMODULES = ()
 

@@ -1,0 +1,74 @@
+"""Time, memory and report size for long runs: `python -m benchmarks.analysis [--large]`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from gradmeter._format.writer import Row, RunWriter
+
+NAMES = [f"blocks.{block}.layer{layer}.weight" for block in range(30) for layer in range(10)]
+STATS = ("norm", "rms", "mean", "min_abs", "max_abs", "zero_fraction", "nonfinite")
+MATRIX = ("rms_to_rms", "l1_to_rms", "rms_to_inf", "supremum", "condition_number")
+SOURCES = ("grad", "update", "param")
+
+
+def layer_keys(metrics):
+    keys = (f"{source}/{metric}/{name}" for source in SOURCES for metric in metrics for name in NAMES)
+    return tuple(key for key in keys if not key.startswith("grad/norm/"))
+
+
+def write_run(folder, steps, tracked, batch):
+    """Random values, which compress worse than real ones, with a spike every 5,000 steps."""
+    random = np.random.default_rng(0)
+    always = ("grad/norm", "loss", "clip/norm_after", "lr/0", *(f"grad/norm/{name}" for name in NAMES))
+    stats = (*always, *layer_keys(STATS), *(f"update/ratio/{name}" for name in NAMES))
+    matrices = (*stats, *layer_keys(MATRIX))
+    writer = RunWriter(folder, {"parameters": [{"name": name, "shape": [512, 512]} for name in NAMES]})
+    for start in range(1, steps + 1, batch):
+        rows = []
+        for step in range(start, min(start + batch, steps + 1)):
+            keys = always if not tracked or step % 10 else stats if step % 100 else matrices
+            values = 0.01 * np.exp(0.1 * random.standard_normal(len(keys)))
+            values[100] *= 300 if step % 5000 == 1234 else 1
+            values[0] = np.linalg.norm(values[4 : len(always)])
+            rows.append(Row(step, keys, values))
+        writer.write(rows)
+    writer.close()
+
+
+def measure(*arguments):
+    """Seconds and peak gigabytes of one command, as a process of its own."""
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "gradmeter", *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError(f"gradmeter {arguments[0]} failed")
+    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def main(large=False):
+    print(f"gradmeter --help: {min(measure('--help')[0] for _ in range(5)):.2f} s (best of 5)\n")
+    cases = [(100_000, False, 100), (100_000, True, 100), (100_000, False, 1)]
+    if large:  # It needs 3 GB of disk and a few minutes.
+        cases.append((1_000_000, False, 100))
+    print("| Steps of 300 tensors | Trackers | Steps in a flush | diagnose | report | File |")
+    print("|---|---|---|---|---|---|")
+    for steps, tracked, batch in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            write_run(Path(folder), steps, tracked, batch)
+            costs = [
+                "{:.1f} s, {:.2f} GB".format(*measure(command, folder)) for command in ("diagnose", "report")
+            ]
+            size = (Path(folder) / "report.html").stat().st_size / 1e6
+        trackers = "Stats, MatrixNorms" if tracked else "none"
+        print(f"| {steps:,} | {trackers} | {batch} | {' | '.join(costs)} | {size:.1f} MB |", flush=True)
+
+
+if __name__ == "__main__":
+    main(large="--large" in sys.argv)

@@ -1,0 +1,132 @@
+"""Finds the first step at which two runs' gradients part, and whether by a constant factor."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ._recording import LAYER_NORMS, NORM, Recording
+from ._tables import Table
+
+WHOLE = "(whole model)"
+_ROUNDING = 1e-6
+"""The share of the whole norm that rounding alone can give a layer whose true gradient is zero."""
+
+
+class Difference(NamedTuple):
+    name: str
+    step: int
+    a: float
+    b: float
+
+    @property
+    def ratio(self) -> float:
+        """B ÷ A; NaN unless both are finite and not zero."""
+        return self.b / self.a if all(0 < abs(x) < math.inf for x in (self.a, self.b)) else math.nan
+
+
+@dataclass
+class Comparison:
+    tolerance: float
+    shared: list[str]
+    only_a: list[str]
+    only_b: list[str]
+    steps: int = 0
+    """Steps compared and found to agree."""
+    largest: float = 0.0
+    """The largest relative difference within them."""
+    parted: list[Difference] = field(default_factory=list)
+    """The norms that differ at the first step at which any does, in model order."""
+    factor: float | None = None
+    """B ÷ A at that step, if it is the same for all parameters that parted."""
+    everywhere: bool = False
+    """Whether every parameter with a gradient parted."""
+    others: dict[str, Difference] = field(default_factory=dict)
+    """The first difference in the loss and in each learning rate, up to that step."""
+
+
+def compare(a: Recording, b: Recording, tolerance: float) -> Comparison:
+    if not 0 <= tolerance < math.inf:
+        raise ValueError(f"The tolerance is a relative difference such as 1e-4; got {tolerance}")
+    for recording in (a, b):
+        if NORM not in recording:
+            raise ValueError(f"{recording.reader.path} has no {NORM} to compare")
+    names_a, names_b = (dict.fromkeys(recording.subjects(LAYER_NORMS)) for recording in (a, b))
+    result = Comparison(
+        tolerance,
+        [name for name in names_a if name in names_b],
+        [name for name in names_a if name not in names_b],
+        [name for name in names_b if name not in names_a],
+    )
+    others = [key for key in a.families if (key == "loss" or key.startswith("lr/")) and key in b]
+    with np.errstate(all="ignore"):
+        for left, right in _side_by_side(*(_rows(run, others, result.shared) for run in (a, b))):
+            _take(result, others, left, right)
+            if result.parted:
+                break
+    if not result.steps and not result.parted:
+        raise ValueError(
+            f"The runs have no step in common: the first has steps {a.first_step} to {a.last_step}, "
+            f"and the second {b.first_step} to {b.last_step}"
+        )
+    return result
+
+
+def _take(result: Comparison, others: list[str], left: Table, right: Table) -> None:
+    """The rows are `others`, the whole norm, then the shared parameters."""
+    a, b, whole = left.values, right.values, len(others)
+    floor = np.zeros_like(a)
+    floor[whole + 1 :] = _ROUNDING * np.nan_to_num(np.minimum(a[whole], b[whole]), posinf=0)
+    size = np.maximum(abs(a), abs(b))
+    gaps = np.nan_to_num(np.where(abs(a - b) > floor, abs(a - b) / size, 0))
+    apart = (gaps > result.tolerance) | (np.isinf(a) & np.isfinite(b)) | (np.isfinite(a) & np.isinf(b))
+    columns = np.flatnonzero(apart[whole:].any(axis=0))
+    end = int(columns[0]) if len(columns) else len(left.steps)
+    result.steps += end
+    result.largest = max(result.largest, float(gaps[whole:, :end].max(initial=0)))
+
+    def difference(name: str, row: int, column: int) -> Difference:
+        return Difference(name, int(left.steps[column]), float(a[row, column]), float(b[row, column]))
+
+    for row, key in enumerate(others):
+        if apart[row, : end + 1].any():
+            result.others.setdefault(key, difference(key, row, int(apart[row].argmax())))
+    if not len(columns):
+        return
+    named = enumerate([WHOLE, *result.shared], whole)
+    result.parted = [difference(name, row, end) for row, name in named if apart[row, end]]
+    # A layer whose gradient is little more than rounding has no reliable ratio.
+    sound = size[:, end] > 1000 * floor[:, end]
+    sound[: whole + 1] = False
+    if not sound.any():
+        sound[whole] = True
+    result.everywhere = bool(apart[sound, end].all())
+    logs = np.log(b[:, end] / a[:, end])[sound & apart[:, end]]
+    if len(logs) and np.isfinite(logs).all():
+        middle = float(np.median(logs))
+        if abs(logs - middle).max() <= min(max(10 * result.tolerance, 0.02), abs(middle) / 20):
+            result.factor = math.exp(middle)
+
+
+def _rows(recording: Recording, others: list[str], names: list[str]) -> Iterator[Table]:
+    places = {name: row for row, name in enumerate(recording.subjects(LAYER_NORMS))}
+    rows = [places[name] for name in names]
+    for block in recording.blocks([*others, NORM, LAYER_NORMS]):
+        if len(steps := block[NORM].steps):
+            whole = [block[key].at(steps) for key in (*others, NORM)]
+            yield Table(steps, np.vstack([*whole, block[LAYER_NORMS].at(steps)[rows]]))
+
+
+def _side_by_side(a: Iterator[Table], b: Iterator[Table]) -> Iterator[tuple[Table, Table]]:
+    """The steps that both have, though their blocks end in different places."""
+    left, right = next(a, None), next(b, None)
+    while left is not None and right is not None:
+        _, in_left, in_right = np.intersect1d(left.steps, right.steps, return_indices=True)
+        if len(in_left):
+            yield left.select(in_left), right.select(in_right)
+        if left.steps[-1] <= right.steps[-1]:
+            left = next(a, None)
+        else:
+            right = next(b, None)

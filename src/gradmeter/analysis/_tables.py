@@ -1,0 +1,97 @@
+"""Dense tables of a run's numbers, and how to make them from the reader's ragged batches."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .._format.launch import Batch
+
+BLOCK_VALUES = 1 << 20
+
+
+class Table(NamedTuple):
+    """`values[i, j]` is subject `i` at `steps[j]`: NaN where it was not measured, inf where not finite."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+    @property
+    def row(self) -> np.ndarray:
+        """The values of a whole-model key."""
+        return self.values[0]
+
+    def select(self, columns: np.ndarray | slice) -> "Table":
+        return Table(self.steps[columns], self.values[:, columns])
+
+    def at(self, steps: np.ndarray) -> np.ndarray:
+        """The values at other steps."""
+        if np.array_equal(steps, self.steps):
+            return self.values
+        if not len(self.steps):
+            return np.full((len(self.values), len(steps)), np.nan)
+        columns = np.searchsorted(self.steps, steps).clip(max=len(self.steps) - 1)
+        return np.where(self.steps[columns] == steps, self.values[:, columns], np.nan)
+
+
+Block = dict[str, Table]
+"""A table for each family of keys, over the same stretch of steps."""
+
+
+def empty(subjects: int) -> Table:
+    return Table(np.empty(0, np.int64), np.empty((subjects, 0)))
+
+
+def join(tables: Sequence[Table]) -> Table:
+    return Table(np.concatenate([t.steps for t in tables]), np.hstack([t.values for t in tables]))
+
+
+def tabulate(batches: Iterable[Batch], families: Mapping[str, Sequence[str]]) -> Iterator[Block]:
+    """Blocks of bounded size, whatever the batches' size. `families` gives the keys of each table's rows."""
+    numbers = {key: number for number, key in enumerate(key for keys in families.values() for key in keys)}
+
+    @lru_cache(maxsize=64)
+    def number_keys(keys: tuple[str, ...]) -> np.ndarray:
+        return np.array([numbers.get(key, -1) for key in keys], np.int64)
+
+    parts, size = [], 0
+    for batch in batches:
+        owners = np.repeat(number_keys(batch.keys), batch.offsets[1:] - batch.offsets[:-1])
+        kept = owners >= 0
+        part = (owners, batch.steps, batch.values)
+        parts.append(part if kept.all() else tuple(array[kept] for array in part))
+        size += len(parts[-1][0])
+        if size >= BLOCK_VALUES:
+            yield _scatter(families, *map(np.concatenate, zip(*parts)))
+            parts, size = [], 0
+    if size:
+        yield _scatter(families, *map(np.concatenate, zip(*parts)))
+
+
+def _scatter(
+    families: Mapping[str, Sequence[str]], owners: np.ndarray, steps: np.ndarray, values: np.ndarray
+) -> Block:
+    """Places every value in one pass. A family gets a column for each step at which it was measured."""
+    heights = np.array([len(keys) for keys in families.values()])
+    first, last = steps.min(), steps.max()
+    if (last - first) * len(families) <= 4 * len(steps):
+        grid, places = np.arange(first, last + 1), steps - first
+    else:
+        grid, places = np.unique(steps, return_inverse=True)
+    family_of_key = np.repeat(np.arange(len(families)), heights)
+    places += (family_of_key * len(grid))[owners]
+    measured = np.zeros((len(families), len(grid)), bool)
+    measured.ravel()[places] = True
+    widths = measured.sum(axis=1)
+
+    row_ends = np.cumsum(widths[family_of_key])
+    row_starts = row_ends - widths[family_of_key]
+    cells = np.full(row_ends[-1], np.nan)
+    values[~np.isfinite(values)] = np.inf
+    cells[row_starts[owners] + (measured.cumsum(axis=1) - 1).ravel()[places]] = values
+    pieces = np.split(cells, np.cumsum(heights * widths)[:-1])
+    return {
+        name: Table(grid[columns], piece.reshape(height, -1))
+        for name, columns, piece, height in zip(families, measured, pieces, heights)
+    }

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+from gradmeter.analysis import _tables
+
+from .runs import LAYER, NAMES, Sketch
+
+
+@pytest.fixture
+def compare(cli, tmp_path):
+    def run(b, *options, a=None, **writing):
+        folders = (a or Sketch()).write(tmp_path / "a"), b.write(tmp_path / "b", **writing)
+        return cli("compare", *folders, *options)
+
+    return run
+
+
+def test_runs_that_differ_by_rounding_agree(compare):
+    a, b = Sketch(), Sketch()
+    b.scale(slice(None), 1 + 1e-6)
+    # Attention's key bias has no true gradient, so its norm is all rounding.
+    a[f"grad/norm/{NAMES[2]}"][:], b[f"grad/norm/{NAMES[2]}"][:] = 1e-9, 3e-9
+    result = compare(b, a=a)
+    assert result.code == 0
+    assert "agree within 0.0001 over 300 steps" in result.out
+
+
+def test_the_first_step_and_the_parameter_are_named(compare, monkeypatch):
+    monkeypatch.setattr(_tables, "BLOCK_VALUES", 200)
+    b = Sketch()
+    b[f"grad/norm/{LAYER}"][211] *= 1.01
+    b.scale(slice(212, None), 3)
+    result = compare(b, batch=7, first=20)
+    assert result.code == 1
+    assert "part at step 211, in 1 of 7 parameters" in result.out
+    assert "191 steps before" in result.out
+    assert [name for name in NAMES if name in result.out] == [LAYER]
+
+
+def test_the_tolerance_can_be_raised(compare):
+    b = Sketch()
+    b.scale(slice(None), 1.01)
+    assert compare(b, "--tolerance", "0.02").code == 0
+    assert "relative difference such as" in compare(b, "--tolerance", "nan").err
+
+
+def test_a_constant_factor_points_to_accumulation_and_world_size(compare):
+    b = Sketch(ranks=4)
+    b.scale(slice(None), 0.25)
+    out = compare(b).out
+    assert "part at step 1, in 7 of 7 parameters" in out
+    assert "constant factor of 0.25 (1/4). Check how the loss is divided" in out
+    assert "ranks, 1 and 4" in out
+
+
+def test_a_factor_in_some_parameters_points_to_their_reduction(compare):
+    b = Sketch()
+    for name in NAMES[2::2]:
+        b[f"grad/norm/{name}"][:] *= 2
+    assert "constant factor of 2, in these parameters alone" in compare(b).out
+
+
+def test_different_data_is_no_constant_factor(compare):
+    out = compare(Sketch(seed=1)).out
+    assert "The ratios vary" in out
+    assert "constant" not in out
+    assert "loss first differs at step 1" in out
+
+
+def test_a_nan_in_one_run_parts_them_and_in_both_does_not(compare):
+    a, b = Sketch(), Sketch()
+    a[f"grad/norm/{LAYER}"][50] = b[f"grad/norm/{LAYER}"][[50, 80]] = np.nan
+    assert "part at step 80" in compare(b, a=a).out
+
+
+def test_names_that_only_one_run_has_are_listed(compare):
+    out = compare(Sketch(names=[f"model.{name}" for name in NAMES])).out
+    assert "Only in B, and not compared: model.embed.weight" in out
+    assert "in the whole norm" in out
+
+
+def test_runs_with_no_common_step_are_an_error(compare):
+    result = compare(Sketch(400), first=350)
+    assert result.code == 2
+    assert "no step in common" in result.err
