@@ -2,6 +2,7 @@
 
 import json
 import warnings
+import zlib
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
@@ -40,6 +41,8 @@ class Extent(NamedTuple):
     keys: tuple[str, ...]
     first_step: int
     last_step: int
+    crc: int
+    """Of its bytes in the file, which is far quicker to check again than its contents."""
 
 
 class Launch:
@@ -77,10 +80,10 @@ class Launch:
     def read(self, extent: Extent) -> Batch:
         with self.path.open("rb") as file:
             file.seek(extent.start)
-            decoded = _decode(file.read(extent.size))
-        if decoded is None:
+            message = file.read(extent.size)
+        if zlib.crc32(message) != extent.crc:
             raise files.RunFolderError(f"{self.path} changed while it was being read; load the run again")
-        return decoded[0]
+        return _unpack(extent.keys, _open(message).read_next_batch())
 
     def _index(self, message: bytes, start: int) -> bool:
         if (decoded := _decode(message)) is None:
@@ -91,7 +94,8 @@ class Launch:
         if b"run" in notes:
             self.description = json.loads(notes[b"run"])
         steps = batch.steps if len(batch.steps) else np.array([self.first_step])
-        self.extents.append(Extent(start, len(message), batch.keys, int(steps.min()), int(steps.max())))
+        span = int(steps.min()), int(steps.max())
+        self.extents.append(Extent(start, len(message), batch.keys, *span, zlib.crc32(message)))
         return True
 
     def _warn(self, problem: str) -> None:
@@ -145,17 +149,23 @@ class _Bounded:
 def _decode(message: bytes) -> tuple[Batch, dict[bytes, bytes]] | None:
     """The batch in `message` with its notes, or None unless it passes its checksum."""
     try:
-        reader = pa.ipc.open_stream(_HEADER + message, options=_READ_OPTIONS)
-        batch, metadata = reader.read_next_batch_with_custom_metadata()
+        batch, metadata = _open(message).read_next_batch_with_custom_metadata()
         batch.validate(full=True)
         notes = dict(metadata or {})
         if notes.get(b"crc32") != files.checksum(batch, notes):
             return None
     except (pa.ArrowException, OSError, StopIteration, MemoryError):
         return None
-    keys, steps, values = batch.columns
-    names = _key_names(*files.key_bytes(keys))
-    return Batch(names, steps.offsets.to_numpy(), steps.values.to_numpy(), values.values.to_numpy()), notes
+    return _unpack(_key_names(*files.key_bytes(batch.column(0))), batch), notes
+
+
+def _open(message: bytes) -> pa.RecordBatchStreamReader:
+    return pa.ipc.open_stream(pa.BufferReader(_HEADER + message), options=_READ_OPTIONS)
+
+
+def _unpack(keys: tuple[str, ...], batch: pa.RecordBatch) -> Batch:
+    steps, values = batch.column(1), batch.column(2)
+    return Batch(keys, steps.offsets.to_numpy(), steps.values.to_numpy(), values.values.to_numpy())
 
 
 @lru_cache(maxsize=64)
