@@ -1,0 +1,188 @@
+"""The kernel in plain tensor code. It runs on any device, never reads it, and defines the right answer."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tables import combine, upload
+
+# How many entries a temporary may hold. An accelerator wants few, large launches.
+_CPU_BLOCK = 1 << 18
+_DEVICE_BLOCK = 1 << 24
+
+
+class Reference:
+    """Works on non-empty tensors of one dtype and device. Faster kernels override what they can do."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self.device, self.dtype = tensors[0].device, tensors[0].dtype
+        self._block = _CPU_BLOCK if self.device.type == "cpu" else _DEVICE_BLOCK
+
+    def norms(self, p: float) -> Tensor:
+        if p not in (1, 2, math.inf):
+            blocks, fold = self._blocks(self._block)
+            return combine(fold(torch.stack([combine(_wide(x).abs().flatten(), p) for x in blocks])), p)
+        # On a CPU, asking for float64 copies the input. Accelerators convert as they read.
+        blocks, fold = self._blocks(self._block if self.device.type == "cpu" else math.inf)
+        return combine(fold(_foreach_norm(blocks, p)), p)
+
+    def clamped_norms(self, limits: Tensor) -> Tensor:
+        """The 2-norms that the tensors would have after `clamp_(limits)`."""
+        bounds = self._per_tensor(limits.to(self.dtype.to_real()))
+        pairs = [
+            (block, bound)
+            for tensor, bound in zip(self.tensors, bounds)
+            for block in _split(_entries(tensor), self._block)
+        ]
+        _, fold = self._blocks(self._block)
+        found = []
+        for batch in _batches(pairs, self._block):
+            sizes = torch._foreach_abs([_as_real(block) for block, _ in batch])
+            torch._foreach_clamp_max_(sizes, [bound for _, bound in batch])
+            found.append(_foreach_norm(list(sizes), 2))
+        return combine(fold(torch.cat(found)), 2)
+
+    def stats(self) -> Tensor:
+        blocks, fold = self._blocks(self._block)
+        table = torch.stack([_block_stats(block) for block in blocks])
+        total, smallest, largest, nonzero, nonfinite = table.unbind(1)
+        columns = [
+            self.norms(2),
+            fold(total).sum(1),
+            fold(smallest, math.inf).amin(1),
+            fold(largest).amax(1),
+            fold(nonzero).sum(1),
+            fold(nonfinite).sum(1),
+        ]
+        return torch.stack(columns, 1)
+
+    def row_norms(self) -> Tensor:
+        """The 2-norm of each slice along the first axis, tensor after tensor."""
+        dense = (tensor.to_dense() for tensor in self.tensors)
+        blocks = (rows for x in dense for rows in x.split(max(1, self._block * len(x) // x.numel())))
+        return torch.cat(
+            [torch.linalg.vector_norm(_wide(rows).reshape(len(rows), -1), dim=1) for rows in blocks]
+        )
+
+    def scale_(self, factors: Tensor) -> None:
+        """Multiplies all tensors by one factor, or each by its own."""
+        targets = [_as_real(_storage(tensor)) for tensor in self.tensors]
+        factors = factors.to(torch.promote_types(targets[0].dtype, torch.float32))
+        if factors.dtype != targets[0].dtype and self.device.type != "cpu":
+            # An accelerator rounds a 0-d factor to the half-precision dtype first; a 1-d one stays wide.
+            widened = [factor[None] for factor in self._per_tensor(factors)]
+            torch._foreach_mul_([torch.atleast_1d(target) for target in targets], widened)
+        elif factors.ndim:
+            torch._foreach_mul_(targets, factors.unbind())
+        else:
+            torch._foreach_mul_(targets, factors)
+
+    def scale_rows_(self, factors: Tensor) -> None:
+        """Multiplies each slice along the first axis by its factor, in the order of `row_norms`."""
+        factors = factors.to(torch.promote_types(self.dtype.to_real(), torch.float32))
+        for tensor, own in zip(self.tensors, factors.split([len(tensor) for tensor in self.tensors])):
+            target, each = (
+                (tensor._values(), own[tensor._indices()[0]]) if tensor.is_sparse else (tensor, own)
+            )
+            target.mul_(each.view(-1, *[1] * (target.ndim - 1)))
+
+    def clamp_(self, limits: Tensor) -> None:
+        """Clamps each tensor to plus or minus its limit; a complex one, in both parts."""
+        for tensor in self.tensors:
+            if tensor.is_sparse:  # Repeated indices have to be added up before they are clamped.
+                tensor.copy_(tensor.coalesce())
+        targets = [_as_real(_storage(tensor)) for tensor in self.tensors]
+        limits = limits.to(self.dtype.to_real())
+        torch._foreach_clamp_max_(targets, self._per_tensor(limits))
+        torch._foreach_clamp_min_(targets, self._per_tensor(-limits))
+
+    def _per_tensor(self, values: Tensor) -> tuple[Tensor, ...]:
+        return values.expand(len(self.tensors)).unbind()
+
+    def _blocks(self, size: float) -> tuple[list[Tensor], Callable[..., Tensor]]:
+        """The entries in blocks, and a function that lays a value per block out as [tensor, block]."""
+        split = [list(_split(_entries(tensor), size)) for tensor in self.tensors]
+        blocks = [block for own in split for block in own]
+
+        def fold(values: Tensor, padding: float = 0.0) -> Tensor:
+            if len(blocks) == len(split):
+                return values[:, None]
+            # A gather, because adding by index uses atomics, whose order differs between replicas.
+            counts = np.array(list(map(len, split)))[:, None]
+            columns = np.arange(counts.max())
+            index = np.where(columns < counts, counts.cumsum(0) - counts + columns, len(blocks))
+            return torch.cat([values, values.new_full((1,), padding)])[
+                upload(index, self.device, torch.int64)
+            ]
+
+        return blocks, fold
+
+
+def _entries(tensor: Tensor) -> Tensor:
+    """The stored entries, for reading."""
+    if tensor.layout is torch.strided:
+        return tensor
+    values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return values if values.numel() else values.new_zeros(1)
+
+
+def _storage(tensor: Tensor) -> Tensor:
+    """A view of each stored entry once, for writing."""
+    if tensor.layout is not torch.strided:
+        return tensor._values() if tensor.is_sparse else tensor.values()
+    if 0 in tensor.stride():
+        return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return tensor
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+
+
+def _wide_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.complex128 if tensor.is_complex() else torch.float64
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(_wide_dtype(tensor))
+
+
+def _foreach_norm(tensors: list[Tensor], p: float) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors, p, dtype=_wide_dtype(tensors[0])))
+
+
+def _split(tensor: Tensor, size: float) -> Iterator[Tensor]:
+    """Views of at most `size` entries that cover the tensor."""
+    if tensor.numel() <= size:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _split(tensor[0], size)
+    else:
+        for rows in tensor.split(max(1, int(size) * len(tensor) // tensor.numel())):
+            yield from _split(rows, size)
+
+
+def _batches(pairs: list[tuple[Tensor, Tensor]], size: int) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    start = held = 0
+    for end, (block, _) in enumerate(pairs, 1):
+        held += block.numel()
+        if held >= size or end == len(pairs):
+            yield pairs[start:end]
+            start, held = end, 0
+
+
+def _block_stats(block: Tensor) -> Tensor:
+    sizes = (_wide(block) if block.is_complex() else block).abs()
+    found = [
+        block.real.sum(dtype=torch.float64),
+        *torch.aminmax(sizes),
+        torch.count_nonzero(sizes),
+        sizes.numel() - sizes.isfinite().sum(),
+    ]
+    return torch.stack([value.double() for value in found])

@@ -1,0 +1,48 @@
+"""Small float64 tables on a device: their columns, and building them without a wait."""
+
+import math
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Column(IntEnum):
+    """The columns of `Pieces.stats`."""
+
+    NORM = 0
+    SUM = 1
+    MIN_ABS = 2
+    MAX_ABS = 3
+    NONZERO = 4
+    NONFINITE = 5
+
+
+EMPTY_STATS = (0.0, 0.0, math.inf, 0.0, 0.0, 0.0)
+"""The row of a piece with no entries, which changes nothing when it is merged."""
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Host numbers as a tensor on `device`. `torch.tensor(..., device=)` would wait for the device."""
+    host = torch.as_tensor(values, dtype=dtype, device="cpu")
+    if device.type == "cuda" and torch.cuda.is_available():
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    # A copy to the host must finish before anything reads it; any other copy is ordered by its stream.
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def combine(norms: Tensor, p: float) -> Tensor:
+    """The p-norm of a whole, from the p-norms of its parts along the last axis."""
+    if norms.shape[-1] == 0:
+        return norms.sum(-1)
+    if p in (1, 2, math.inf):
+        return torch.linalg.vector_norm(norms, p, dim=-1)
+    # Other powers can leave float64's range, so they are taken of ratios to the largest part.
+    unit = norms.amax(-1, keepdim=True).nan_to_num(1.0, 1.0)
+    unit = unit.where(unit > 0, 1.0)
+    return (norms / unit).pow(p).sum(-1).pow(1 / p) * unit.squeeze(-1)
