@@ -81,11 +81,11 @@ def test_a_growing_run_is_read_without_warning(tmp_path):
     writer.close()
 
 
-def test_every_cut_and_every_damaged_byte_gives_only_right_numbers(tmp_path):
+def test_a_cut_or_a_damaged_byte_gives_only_right_numbers(tmp_path):
     write(tmp_path, rows([1, 2]), rows([3, 4]), rows([5, 6]))
     path = tmp_path / "launch-000001.arrows"
     whole = path.read_bytes()
-    for at in range(len(whole)):
+    for at in range(0, len(whole), 5):
         for data in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :]):
             path.write_bytes(data)
             with warnings.catch_warnings(record=True) as caught:

@@ -9,6 +9,26 @@ Globs = str | Iterable[str]
 SPECTRUM = "spectrum"
 """The metric whose keys hold many values at one step."""
 
+SOURCES = frozenset(
+    {"grad", "update", "update_no_decay", "param", "lr", "clip", "skip", "noise", "workers", "drift"}
+)
+"""The sources that gradmeter writes, besides optimizer state."""
+
+STATS = ("norm", "rms", "mean", "min_abs", "max_abs", "zero_fraction", "nonfinite")
+MATRIX_METRICS = (
+    "rms_to_rms",
+    "l1_to_rms",
+    "rms_to_inf",
+    "supremum",
+    "condition_number",
+    "frobenius_norm",
+    "average_entry_size",
+    "stable_rank",
+    "rank",
+    "effective_rank",
+    "spectral_norm",
+)
+
 
 class Key(NamedTuple):
     source: str
@@ -18,6 +38,16 @@ class Key(NamedTuple):
 
 def parse(key: str) -> Key:
     return Key(*key.split("/", 2))
+
+
+def is_whole_model(key: str) -> bool:
+    """False for a key about one parameter, expert or rank. Whatever a user records counts as whole."""
+    source, metric, subject = parse(key)
+    return not subject or (source not in SOURCES and metric not in STATS + MATRIX_METRICS)
+
+
+def is_due(step: int, every: int) -> bool:
+    return step == 1 or step % every == 0
 
 
 def rank_subject(rank: int) -> str:

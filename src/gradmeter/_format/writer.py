@@ -33,6 +33,7 @@ class RunWriter:
 
     def __init__(self, folder: Path, description: files.Description) -> None:
         self._folder = folder
+        self._last_step: int | None = None
         self.describe(description)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +93,7 @@ class RunWriter:
                 number += 1
         files.set_in_use(self._file, True)
         self._first_step: int | None = None
-        self._last_step: int | None = None
+        self._last_step = None
         self._described = False
         self._append(files.SCHEMA.serialize().to_pybytes())
 

@@ -1,0 +1,136 @@
+"""Packs tables and merges them across ranks. Over one rank, each function calls nothing."""
+
+import hashlib
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._kernels import combine, move
+from ._layout.axis import Axis
+
+T = TypeVar("T")
+_CPU = torch.device("cpu")
+
+
+def travel_device(axis: Axis, device: torch.device) -> torch.device:
+    """`device` if the group's backend can send from there, else one that it can: NCCL takes no CPU tensor."""
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(axis.group).split(",")]
+    return device if device.type in kinds else torch.device(kinds[0])
+
+
+def sum_over(tables: Sequence[Tensor], axis: Axis) -> list[Tensor]:
+    """Adds float64 or complex128 tables up over the ranks, all in one all-reduce."""
+    if axis.size == 1 or not tables:
+        return list(tables)
+    real = [torch.view_as_real(table) if table.is_complex() else table for table in tables]
+    merged = _all_reduce(real, axis, dist.ReduceOp.SUM)
+    return [torch.complex(*x.unbind(-1)) if table.is_complex() else x for x, table in zip(merged, tables)]
+
+
+def extremes_over(
+    largest: Sequence[Tensor], smallest: Sequence[Tensor], axis: Axis
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Maxima and minima of non-negative float64 tables, in one all-reduce. NaN counts as the largest."""
+    if axis.size == 1 or not (largest or smallest):
+        return list(largest), list(smallest)
+    # As integers they sort the same way, and no backend can drop a NaN, as gloo's float maximum does.
+    bits = [table.abs().view(torch.int64) for table in (*largest, *smallest)]
+    split = len(largest)
+    merged = _all_reduce([*bits[:split], *(-table for table in bits[split:])], axis, dist.ReduceOp.MAX)
+    floats = [table.abs().view(torch.float64) for table in merged]
+    return floats[:split], floats[split:]
+
+
+def to_lanes(norms: Tensor, p: float, axis: Axis) -> Tensor:
+    """Norms in a form that `sum_over` merges and `from_lanes` reads.
+
+    For p of 1 or 2 that is the p-th power. Other powers could overflow, and a maximum is no sum, so there
+    each rank gets a lane of its own.
+    """
+    if p in (1, 2):
+        return norms.pow(p)[..., None]
+    return torch.nn.functional.pad(norms[..., None], (axis.index, axis.size - axis.index - 1))
+
+
+def from_lanes(lanes: Tensor, p: float) -> Tensor:
+    return lanes[..., 0].pow(1 / p) if p in (1, 2) else combine(lanes, p)
+
+
+def exchange(outgoing: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
+    """Sends the next `sent[i]` entries to each rank i, and returns what came, in the order of the ranks."""
+    if axis.size == 1:
+        return outgoing
+    buffer = move(outgoing, travel_device(axis, outgoing.device))
+    incoming = buffer.new_empty(sum(received))
+    dist.all_to_all_single(incoming, buffer, received, sent, group=axis.group)
+    return move(incoming, outgoing.device)
+
+
+def exchange_objects(outgoing: dict[int, T], axis: Axis, device: torch.device) -> dict[int, T]:
+    """Sends `outgoing[i]` to each rank i, and returns what came by its sender. It waits for the device."""
+    if axis.size == 1:
+        return outgoing
+    packed = [pickle.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(axis.size)]
+    sent, ones = list(map(len, packed)), [1] * axis.size
+    received = exchange(torch.tensor(sent, device=device), ones, ones, axis).tolist()
+    data = torch.from_numpy(np.frombuffer(b"".join(packed), np.uint8).copy())
+    parts = np.split(exchange(data.to(device), sent, received, axis).cpu().numpy(), np.cumsum(received))
+    return {rank: pickle.loads(part.tobytes()) for rank, part in enumerate(parts) if len(part)}
+
+
+def distinct(own: T, axis: Axis) -> list[tuple[T, list[int]]]:
+    """The different values that the ranks hold, each with its holders' places in the group. For set-up.
+
+    Only digests go to everyone from everyone, so the traffic does not grow with ranks times size.
+    """
+    if axis.size == 1:
+        return [(own, [0])]
+    digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=7).digest(), "little")
+    digests = torch.full((axis.size, 1), digest, device=travel_device(axis, _CPU))
+    dist.all_gather(list(digests), digests[0].clone(), group=axis.group)
+    holders: dict[int, list[int]] = {}
+    for index, found in enumerate(digests[:, 0].tolist()):
+        holders.setdefault(found, []).append(index)
+    values = []
+    for indices in holders.values():
+        box: list[Any] = [own]
+        if len(holders) > 1:
+            dist.broadcast_object_list(box, axis.ranks[indices[0]], group=axis.group)
+        values.append((box[0], indices))
+    return values
+
+
+def gather(own: T, axis: Axis) -> list[T]:
+    """Each rank's value, in the order of the ranks. For set-up."""
+    by_index = {index: value for value, indices in distinct(own, axis) for index in indices}
+    return [by_index[index] for index in range(axis.size)]
+
+
+@contextmanager
+def failing_together(axis: Axis) -> Iterator[None]:
+    """If the block raises on any rank it raises on all, so that none is left waiting. For set-up."""
+    try:
+        yield
+    except Exception as error:
+        kind = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
+        distinct((kind, str(error)), axis)
+        raise
+    failure: tuple[type[Exception], str] | None = None
+    for found, indices in distinct(failure, axis):
+        if found:
+            raise found[0](f"On rank {axis.ranks[indices[0]]}: {found[1]}")
+
+
+def _all_reduce(tables: Sequence[Tensor], axis: Axis, operation: Any) -> list[Tensor]:
+    device = travel_device(axis, tables[0].device)
+    packed = torch.cat([move(table, device).flatten() for table in tables])
+    dist.all_reduce(packed, operation, group=axis.group)
+    parts = packed.split([math.prod(table.shape) for table in tables])
+    return [move(part, table.device).view(table.shape) for part, table in zip(parts, tables)]

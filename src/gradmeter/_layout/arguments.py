@@ -1,0 +1,81 @@
+"""Turns what the plain functions are given into tensors and their spreads."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from . import dtensor, fsdp1, fsdp2
+from .entries import FSDP1_NEEDS_MODULE, find_entries
+from .spread import PLAIN, Spread, make_spread, spread_of
+
+Parameters = nn.Module | Tensor | Iterable[nn.Module | Tensor]
+
+
+def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Spread]]:
+    """Each parameter once, with its spread. A flat parameter stays whole: its padding has no gradient."""
+    items = _items(given, "parameters")
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    known: dict[int, Spread] = {}
+    if len(tensors) < len(items):
+        tensors = []
+        for item in items:
+            tensors += _of_module(item, known) if isinstance(item, nn.Module) else [_tensor(item)]
+    if resting := fsdp2.resting_parameters():
+        tensors = [resting.get(id(tensor), tensor) for tensor in tensors]
+    tensors = list(dict(zip(map(id, tensors), tensors)).values())
+    if tensors and all(map(_looks_like_a_gradient, tensors)):
+        raise TypeError(
+            "These tensors have no gradients and can't get any, so they look like gradients themselves. "
+            "Pass the parameters, or use gradmeter.get_total_norm for the norm of tensors."
+        )
+    return tensors, [known.get(id(tensor)) or _spread(tensor) for tensor in tensors]
+
+
+def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Spread]]:
+    """Bare tensors with their spreads, without marks."""
+    tensors = [_tensor(item) for item in _items(given, "tensors") if item is not None]
+    if any(map(fsdp1.is_flattened, tensors)):
+        raise TypeError(FSDP1_NEEDS_MODULE)
+    return tensors, [make_spread(dtensor.spec_of(x)) if isinstance(x, DTensor) else PLAIN for x in tensors]
+
+
+def _items(given: Any, argument: str) -> list[Any]:
+    if isinstance(given, Tensor | nn.Module):
+        return [given]
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"{argument} must be a module, a tensor or an iterable, not {type(given).__name__}")
+    return list(given.values() if isinstance(given, Mapping) else given)
+
+
+def _tensor(item: Any) -> Tensor:
+    if isinstance(item, Tensor):
+        return item
+    hints = {
+        tuple: " Use parameters(), not named_parameters().",
+        dict: " Pass the model, not an optimizer's parameter groups.",
+        type(None): " Pass the parameters, not their gradients.",
+    }
+    raise TypeError(f"Expected tensors, but found a {type(item).__name__}.{hints.get(type(item), '')}")
+
+
+def _of_module(module: nn.Module, known: dict[int, Spread]) -> list[Tensor]:
+    modules = list(module.modules())
+    if not fsdp1.handles(modules):
+        return [found for part in modules for found in part._parameters.values() if found is not None]
+    entries = find_entries(module)
+    known.update((id(entry.parameter), entry.spread) for entry in entries)
+    return [entry.parameter for entry in entries]
+
+
+def _spread(tensor: Tensor) -> Spread:
+    if fsdp1.is_flattened(tensor):
+        raise TypeError(FSDP1_NEEDS_MODULE)
+    return spread_of(tensor)
+
+
+def _looks_like_a_gradient(tensor: Tensor) -> bool:
+    if not tensor.is_leaf:
+        return not tensor.retains_grad
+    return not (tensor.requires_grad or isinstance(tensor, nn.Parameter)) and tensor.grad is None

@@ -1,0 +1,117 @@
+"""A model's parameters under their plain names, each with its layout."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import dtensor, fsdp1, fsdp2
+from .place import Place
+from .spread import Spread, spread_of
+
+Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+
+_WRAPPED = {"_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module"}
+_REPLICATING = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+FSDP1_NEEDS_MODULE = (
+    "These parameters are shards of a FullyShardedDataParallel (FSDP1) model, and alone they don't say how "
+    "they are spread. Pass the wrapped module itself, in place of its parameters or a part of it."
+)
+NAME_CLASH = (
+    "More than one {where} has a parameter named {name!r}. Pass the model as a dict, such as "
+    "{{'stage0': chunk0, 'stage1': chunk1}}, whose keys go before the names; for one weight tied across "
+    "stages, call gradmeter.mark_replicated."
+)
+
+
+@dataclass(eq=False)
+class Entry:
+    """One parameter, as the user thinks of it."""
+
+    name: str
+    module: nn.Module | None
+    attribute: str
+    parameter: Tensor
+    """What an optimizer holds. Entries of one flat parameter share it, each with its `window`."""
+    spread: Spread
+    place: Place
+    window: slice | None = None
+
+    @classmethod
+    def of(cls, name: str, module: nn.Module | None, attribute: str, parameter: Tensor) -> "Entry":
+        if fsdp1.is_flattened(parameter):
+            raise TypeError(FSDP1_NEEDS_MODULE)
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no shape yet. Run one forward pass through its lazy module first.")
+        spread = spread_of(parameter)
+        return cls(name, module, attribute, parameter, spread, spread.place(parameter.shape))
+
+    def gradient(self) -> Tensor | None:
+        """The gradient as torch holds it, which may be a DTensor."""
+        gradient = self.parameter.grad
+        return gradient if gradient is None or self.window is None else gradient[self.window]
+
+    def weights(self) -> Tensor:
+        return self._piece(self.parameter)
+
+    def state(self, optimizer: Any, key: str) -> Tensor | None:
+        """This rank's piece of the optimizer's state `key`, if that is shaped like the parameter."""
+        found = optimizer.state.get(self.parameter, {}).get(key)
+        return (
+            self._piece(found) if isinstance(found, Tensor) and found.shape == self.parameter.shape else None
+        )
+
+    def is_in_place(self) -> bool:
+        """A quick check that the module still has this parameter. False may also mean a stand-in."""
+        if self.module is None or fsdp1.is_flattened(self.parameter):
+            return True
+        return self.module._parameters.get(self.attribute) is self.parameter
+
+    def _piece(self, tensor: Tensor) -> Tensor:
+        piece = dtensor.local(tensor).detach()
+        return piece if self.window is None else piece[self.window]
+
+
+def chunks_of(model: Model) -> list[tuple[str, nn.Module]]:
+    """The model's chunks, each with the prefix of its names."""
+    chunks: list[tuple[str, Any]]
+    if isinstance(model, Mapping):
+        chunks = [(f"{key}".rstrip(".") + "." if key != "" else "", chunk) for key, chunk in model.items()]
+    else:
+        chunks = [("", chunk) for chunk in (model if isinstance(model, list | tuple) else [model])]
+    for _, chunk in chunks:
+        if not isinstance(chunk, nn.Module):
+            raise TypeError(
+                f"model must be a module, or a list or dict of them; got a {type(chunk).__name__}"
+            )
+    return chunks
+
+
+def find_entries(model: Model) -> list[Entry]:
+    """Each parameter once, under its first name, in the model's order."""
+    modules = [pair for prefix, chunk in chunks_of(model) for pair in _named_modules(chunk, prefix)]
+    handles = fsdp1.handles(module for _, module in modules)
+    passed_over = {pair for handle in handles for pair in fsdp1.stand_ins(handle)}
+    seen = {id(handle.flat_param) for handle in handles}
+    flattened: dict[int, list[fsdp1.Member]] = {}
+    for member in (member for handle in dict.fromkeys(handles) for member in fsdp1.members(handle)):
+        flattened.setdefault(id(member.module), []).append(member)
+    resting = fsdp2.resting_parameters()
+    entries = []
+    for prefix, module in modules:
+        for _, attribute, parameter, window, spread, place in flattened.pop(id(module), ()):
+            entries.append(Entry(prefix + attribute, module, attribute, parameter, spread, place, window))
+        for attribute, found in module._parameters.items():
+            if found is not None and id(found) not in seen and (id(module), attribute) not in passed_over:
+                seen.add(id(found))
+                entries.append(Entry.of(prefix + attribute, module, attribute, resting.get(id(found), found)))
+    return entries
+
+
+def _named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, module
+    for name, child in module.named_children():
+        wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _REPLICATING))
+        yield from _named_modules(child, prefix if wrapped else f"{prefix}{name}.")
