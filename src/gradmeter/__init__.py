@@ -4,15 +4,33 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from . import clip as clip
+    from . import log as log
+    from . import skip as skip
+    from . import track as track
     from ._format.run import load as load
+    from ._layout.spread import mark_replicated as mark_replicated
+    from ._layout.spread import mark_sharded as mark_sharded
+    from ._meter import Meter as Meter
+    from ._meter import attach as attach
+    from ._norms import clip_grad_norm_ as clip_grad_norm_
+    from ._norms import get_total_norm as get_total_norm
+    from ._norms import grad_norm as grad_norm
     from .analysis._findings import diagnose as diagnose
 
 # Names load on first use, so that reading a run does not import torch.
 _HOMES = {
+    "grad_norm": "._norms",
+    "clip_grad_norm_": "._norms",
+    "get_total_norm": "._norms",
+    "mark_sharded": "._layout.spread",
+    "mark_replicated": "._layout.spread",
+    "attach": "._meter",
+    "Meter": "._meter",
     "load": "._format.run",
     "diagnose": ".analysis._findings",
 }
-_SUBMODULES = ()
+_SUBMODULES = ("clip", "skip", "track", "log")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 __version__ = "0.1.0"

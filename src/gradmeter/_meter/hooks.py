@@ -1,0 +1,152 @@
+"""Turns the `step()` calls of several optimizers into one step that opens and closes."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from . import gate
+from .source import Events
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_clipped: WeakSet[Optimizer] = WeakSet()
+
+
+class StepHooks:
+    def __init__(self, optimizers: list[Optimizer], scaler: GradScaler | None, events: Events) -> None:
+        self._optimizers, self._scaler, self._events = optimizers, scaler, events
+        if events.changes_gradients:
+            if any(optimizer in _clipped for optimizer in optimizers):
+                raise RuntimeError(
+                    "Another meter already clips or skips for this optimizer: close() it first"
+                )
+            _clipped.update(optimizers)
+        self._stepped: list[Optimizer] = []
+        self._skip: Tensor | bool | None = None
+        self._frame: FrameType | None = None  # Of the `step()` call that is under way.
+        self._undo: Callable[[], None] | None = None
+        self._calls = 0
+        self._handles = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
+        self._handles += [optimizer.register_step_post_hook(self._after) for optimizer in optimizers]
+        if scaler is not None:
+            self._scaler_step = vars(scaler).get("step")
+            vars(scaler)["step"] = self._through_scaler
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self._events.changes_gradients:
+            _clipped.difference_update(self._optimizers)
+        self._optimizers = []  # If something has since wrapped `scaler.step`, ours stays and passes calls on.
+        if self._scaler is not None and vars(self._scaler).get("step") == self._through_scaler:
+            del vars(self._scaler)["step"]
+            if self._scaler_step:
+                vars(self._scaler)["step"] = self._scaler_step
+        self._end_call()
+
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        frames = _callers()
+        frame = next(frames)
+        if self._frame is not None:
+            if self._frame in frames:  # A subclass calling its parent's `step()`, which has the hooks too.
+                return None
+            self._end_call()  # The last call raised. Its step is given up.
+            self._stepped.clear()
+        if not self._calls and self._scaler is None and len(self._optimizers) > 1:
+            _require_no_scaler(frames)
+        changed = self._run_closure(args, kwargs)
+        self._begin(optimizer)
+        self._frame = frame
+        if isinstance(self._skip, Tensor):
+            self._undo = gate.flag(optimizer, self._skip)
+        elif self._skip:
+            self._undo = gate.hide_gradients(optimizer)
+        return changed
+
+    def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if next(_callers()) is self._frame:
+            self._end_call()
+            self._finish()
+
+    def _through_scaler(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        assert self._scaler is not None
+        calls = self._calls
+        step = self._scaler_step or type(self._scaler).step.__get__(self._scaler)
+        result = step(optimizer, *args, **kwargs)
+        # On an overflow the scaler does not call an unfused optimizer at all. That is a step all the same.
+        if self._calls == calls:
+            while optimizer not in self._optimizers and hasattr(optimizer, "optimizer"):
+                optimizer = optimizer.optimizer
+            if optimizer in self._optimizers:
+                self._begin(optimizer)
+                self._finish()
+        return result
+
+    def _begin(self, optimizer: Optimizer) -> None:
+        if optimizer in self._stepped:
+            waiting = [type(other).__name__ for other in self._optimizers if other not in self._stepped]
+            raise RuntimeError(
+                f"{type(optimizer).__name__} stepped twice before {' and '.join(waiting)} stepped once. The "
+                "optimizers of one meter step together; give those that don't a meter each."
+            )
+        if not self._stepped:
+            self._skip = self._events.open()
+            if self._skip is not None and not all(map(gate.obeys_device_flag, self._optimizers)):
+                self._skip = bool(self._skip)  # The one host read, for optimizers that take no flag.
+        self._stepped.append(optimizer)
+        self._calls += 1
+
+    def _finish(self) -> None:
+        if len(self._stepped) == len(self._optimizers):
+            self._stepped.clear()
+            self._events.close()
+
+    def _end_call(self) -> None:
+        if self._undo:
+            self._undo()
+        self._frame = self._undo = None
+
+    def _run_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """Runs the closure now, since it makes the gradients, and hands the optimizer its result."""
+        closure = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
+        if closure is None:
+            return None
+        if self._stepped and self._events.changes_gradients:
+            raise RuntimeError("Give the closure to the first optimizer only: it would undo the clipping")
+        with torch.enable_grad():
+            results = [closure()]
+
+        def replay() -> Any:
+            return results.pop() if results else closure()
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": replay}
+        return (args[0], replay, *args[2:]), kwargs
+
+
+def _callers() -> Iterator[FrameType]:
+    """The frames that led to the calling hook, from torch's wrapper of `step()` outwards."""
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back and frame.f_back.f_back
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _require_no_scaler(frames: Iterator[FrameType]) -> None:
+    for frame in frames:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(caller, GradScaler) and caller.is_enabled():
+            raise RuntimeError(
+                "Several optimizers step under a GradScaler, so some gradients would be measured while still "
+                "scaled. Pass it to attach as scaler=."
+            )

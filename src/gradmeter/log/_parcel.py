@@ -1,0 +1,71 @@
+"""A step's numbers on their way from the device to the host."""
+
+import itertools
+import time
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._format.writer import Row
+from .._plan import Readings
+
+
+class Parcel:
+    """Starts one copy for each device and returns at once. Nothing reads a copy before its event."""
+
+    def __init__(self, step: int, readings: Readings) -> None:
+        self.step = step
+        self._blocks = [(block.keys, block.keep is not None) for block in readings.blocks]
+        self._spectra = list(readings.spectra)
+        parts = [part for block in readings.blocks for part in (block.values, block.keep) if part is not None]
+        parts += readings.spectra.values()
+        by_device: dict[torch.device, list[int]] = {}
+        for position, part in enumerate(parts):
+            by_device.setdefault(part.device, []).append(position)
+        self._events: list[Any] = []
+        self._arrays: dict[int, np.ndarray] = {}
+        for positions in by_device.values():
+            host, event = start_copy(torch.cat([parts[position].double() for position in positions]))
+            self._events += [event] if event else []
+            end = 0
+            for position in positions:
+                start, end = end, end + len(parts[position])
+                self._arrays[position] = host[start:end]
+        self.size = sum(map(len, self._arrays.values()))
+
+    def has_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def value(self, key: str) -> float | None:
+        keys = self.row.keys
+        return float(self.row.values[keys.index(key)]) if key in keys else None
+
+    @cached_property
+    def row(self) -> Row:
+        """Waits for the copies."""
+        while not self.has_arrived():
+            time.sleep(0.001)
+        arrays = (self._arrays[position] for position in range(len(self._arrays)))
+        keys: list[str] = []
+        values = []
+        for own, is_masked in self._blocks:
+            found = next(arrays)
+            keep = next(arrays) != 0 if is_masked else None
+            keys += own if keep is None else itertools.compress(own, keep.tolist())
+            values.append(found if keep is None else found[keep])
+        spectra = {key: array.copy() for key, array in zip(self._spectra, arrays)}
+        return Row(self.step, tuple(keys), np.concatenate(values), spectra)
+
+
+def start_copy(values: Tensor) -> tuple[np.ndarray, Any]:
+    """Host memory that will hold `values` once the event, if there is one, has passed."""
+    if values.device.type == "cpu":
+        return np.from_dlpack(values), None
+    host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+    host.copy_(values, non_blocking=True)
+    event = torch.Event(values.device)
+    event.record(torch.accelerator.current_stream(values.device))
+    return host.numpy(), event

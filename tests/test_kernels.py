@@ -1,0 +1,167 @@
+import math
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gradmeter
+from gradmeter._kernels import Pieces, numba_kernel
+from tests.support import close, oracle_norm, wide, with_grad
+
+CPU = torch.device("cpu")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+
+def oracle_stats(tensor):
+    x = wide(tensor).flatten()
+    sizes = x.abs()
+    found = [oracle_norm([x]), x.sum(), sizes.min(), sizes.max(), (x != 0).sum(), (~x.isfinite()).sum()]
+    return [float(value) for value in found]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_large_pieces_match_the_oracle(kernel, dtype):
+    pieces = [(torch.randn(size) + 0.1).to(dtype) for size in (1, 127, 4096, 131_073, 1_200_001)]
+    pieces[2][::3] = 0
+    pieces += [pieces[3].clone(), pieces[3].clone()]
+    pieces[-1][5000], pieces[-2][-1] = math.nan, -math.inf
+    batch = Pieces(pieces, CPU)
+    for p in (1, 2, 3, math.inf):
+        assert batch.norms(p).tolist() == close([oracle_norm([piece], p) for piece in pieces], 1e-7)
+    table = batch.stats()
+    assert table.tolist() == [close(oracle_stats(piece), 1e-7) for piece in pieces]
+    assert torch.equal(table[:-1, 0], batch.norms()[:-1])
+
+
+def test_missing_and_empty_pieces_get_neutral_rows(kernel):
+    batch = Pieces([None, torch.tensor([-2.0]), torch.empty(0, 3)], CPU)
+    neutral = [0, 0, math.inf, 0, 0, 0]
+    assert batch.stats().tolist() == [neutral, [2, -2, 2, 2, 1, 0], neutral]
+    assert Pieces([], CPU).norms().shape == (0,)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("factor", [0.3, 1e-4, 2.0**-100])
+def test_every_half_precision_value_scales_as_in_torch(kernel, dtype, factor):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    expected = (values.float() * torch.tensor(factor)).to(dtype)
+    Pieces([values], CPU).scale_(torch.tensor(factor, dtype=torch.float64))
+    torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_rows_and_clamps(kernel):
+    pieces = [torch.randn(3, 4), torch.randn(5, 2).T.bfloat16(), None, torch.randn(2, 2, 2)]
+    present = [piece for piece in pieces if piece is not None]
+    batch, limits = Pieces(pieces, CPU), torch.tensor([0.5, 0.3, 1, math.inf], dtype=torch.float64)
+    rows = torch.cat([wide(piece).flatten(1).norm(dim=1) for piece in present])
+    assert batch.row_norms().tolist() == close(rows.tolist())
+    batch.scale_rows_(2.0 ** torch.arange(7, dtype=torch.float64))
+    assert batch.row_norms().tolist() == close((rows * 2.0 ** torch.arange(7)).tolist())
+    predicted = batch.clamped_norms(limits)
+    batch.clamp_(limits)
+    assert predicted.tolist() == close([oracle_norm([piece]) for piece in pieces])
+    assert pieces[0].abs().max() == 0.5
+
+
+def test_the_number_of_threads_changes_no_bit():
+    pieces, before, found = [torch.randn(3_000_000), torch.randn(999)], torch.get_num_threads(), []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        found.append(Pieces(pieces, CPU).stats())
+    torch.set_num_threads(before)
+    assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+
+
+def test_cpu_tensors_go_to_numba_by_default(monkeypatch):
+    monkeypatch.delenv("GRADMETER_KERNEL", raising=False)
+    ((_, chosen),) = Pieces([torch.ones(2, 3).T], CPU)._parts
+    assert isinstance(chosen, numba_kernel.Kernel)
+    monkeypatch.setenv("GRADMETER_KERNEL", "fast")
+    with pytest.raises(ValueError, match="torch, numba"):
+        Pieces([torch.ones(1)], CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("p", [2, 3])
+def test_no_gradient_is_copied(kernel, dtype, p):
+    parameter = with_grad(torch.ones(2000, 2000, dtype=dtype))
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        gradmeter.clip_grad_norm_(parameter, 1, p)
+    assert max(event.cpu_memory_usage for event in profile.events()) < parameter.grad.nbytes / 2
+
+
+def test_the_torch_kernel_calls_no_operator_for_each_tensor(torch_kernel):
+    def operators(count):
+        class Counting(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                called.append(function)
+                return function(*args, **(kwargs or {}))
+
+        parameters, called = [with_grad([3.0, 4.0]) for _ in range(count)], []
+        with Counting():
+            gradmeter.clip_grad_norm_(parameters, 1)
+        return called
+
+    assert operators(3) == operators(50)
+
+
+def test_scaling_tells_autograd_that_the_tensor_changed(kernel):
+    parameter = with_grad([3.0, 4.0])
+    version = parameter.grad._version
+    gradmeter.clip_grad_norm_(parameter, 1)
+    assert parameter.grad._version > version
+
+
+def python(code, **environment):
+    environment = {**os.environ, "GRADMETER_KERNEL": "", **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_forked_data_loader_workers_can_use_it_too():
+    python("""
+import torch, gradmeter
+big = torch.ones(4_000_000)
+class Norms(torch.utils.data.Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index):
+        torch.set_num_threads(2)
+        return gradmeter.get_total_norm(big)
+torch.set_num_threads(2)
+assert gradmeter.get_total_norm(big) == 2000
+for norm in torch.utils.data.DataLoader(Norms(), num_workers=2, multiprocessing_context="fork"):
+    assert norm == 2000 == gradmeter.get_total_norm(big)
+""")
+
+
+def test_it_works_with_nowhere_to_cache(tmp_path):
+    package = tmp_path / "gradmeter"
+    shutil.copytree(Path(gradmeter.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    blocked = package / "_kernels" / "__pycache__"
+    blocked.touch()  # Even root can make no folder where a file is.
+    code = (
+        "import torch, gradmeter; print(gradmeter.get_total_norm(torch.ones(4)).item(), gradmeter.__file__)"
+    )
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
+    done = python(code, PYTHONPATH=str(tmp_path), **homes)
+    assert done.stdout.split() == ["2.0", str(package / "__init__.py")]
+    assert "gradmeter" not in done.stderr
+
+
+def test_without_numba_it_warns_once_and_is_still_right():
+    done = python("""
+import sys, warnings, torch, gradmeter
+sys.modules["numba"] = None
+warnings.simplefilter("always")
+print([gradmeter.get_total_norm(torch.ones(4)).item() for _ in range(3)])
+""")
+    assert done.stdout.strip() == "[2.0, 2.0, 2.0]"
+    assert done.stderr.count("could not load its numba kernel") == 1
