@@ -6,12 +6,15 @@ from math import log
 import numpy as np
 
 from .._recording import LAYER_NORMS, NORM
+from .._tables import Table
 from .finding import Finding, finding, largest_rise, times
 from .history import ZERO, History
 from .stretches import median, noise
 
 _LEAST_STEPS = 24
 _LEAST_RISE = log(3)
+_LEAST_RISE_IF_LEARNING = log(5)
+_LEAST_RISE_THAT_SLOWS = log(10)
 _LEAST_RISE_THAT_ENDED = log(20)
 
 
@@ -20,33 +23,44 @@ def find(history: History) -> Iterator[Finding]:
     table = table.select(np.isfinite(table.row) & (table.row > 0))
     if len(table.steps) < _LEAST_STEPS:
         return
-    logs = np.log(table.row)
-    parts = np.array_split(np.arange(len(logs)), min(len(logs) // 5, 40))
-    levels = np.array([np.median(logs[part]) for part in parts])
+    parts = [
+        table.select(part)
+        for part in np.array_split(np.arange(len(table.steps)), min(len(table.steps) // 5, 40))
+    ]
+    levels = np.log([np.median(part.row) for part in parts])
     if (span := _slow_rise(levels)) is None:
         return
-    low, high = parts[span[0]], parts[span[1]]
-    steps, series = table.steps, logs
+    low, high = parts[span[0]].steps, parts[span[1]].steps
 
-    name = share = None
+    name = share = lead = None
     if (layers := history.trend(LAYER_NORMS)) is not None:
-        before, after = (median(_between(layers.steps, layers.values, steps[part])) for part in (low, high))
+        before, after = _typical(layers, low), _typical(layers, high)
         if largest := largest_rise(before, after):
-            name, share = history.recording.subjects(LAYER_NORMS)[largest[0]], largest[1]
-            own = layers.select(layers.values[largest[0]] > 2 * ZERO)
-            if share >= 0.5 and len(own.steps) >= _LEAST_STEPS:  # It shows there before it does in the total.
-                steps, series = own.steps, np.log(own.values[largest[0]])
-    last = table.steps[high[-1]]
-    first = _onset(steps[steps <= last], series[steps <= last])
+            row, share = largest
+            name = history.recording.subjects(LAYER_NORMS)[row]
+            rest_before, rest_after = (
+                np.nansum(np.delete(norms, row) ** 2) ** 0.5 for norms in (before, after)
+            )
+            if after[row] / before[row] >= 3 * rest_after / rest_before:
+                lead = _lead(layers, row)
+    losses = [_typical(history.series("loss"), steps)[0] for steps in (low, high)]
+    learning = losses[1] < 0.9 * losses[0]
+    if learning and lead is None and _is_modest(levels[span[0] :]):
+        return  # A model that is learning sharpens in all its layers, up to a point.
+
+    logs = lead or Table(table.steps, np.log(table.values))
     start, end = np.exp(levels[list(span)])
     sentences = [
         f"the gradient norm slowly grew {times(end / start)} times, from {start:.3g} to {end:.3g}.",
         f"{share:.0%} of the rise is in {name}." if name else "",
-        "This often comes before a divergence.",
+        f"The loss still fell, from {losses[0]:.3g} to {losses[1]:.3g}, but a divergence may follow."
+        if learning
+        else "This often comes before a divergence.",
         "Check the learning rate, the weight decay, and whether activations or attention logits are growing.",
     ]
+    steps = _onset(logs.select(logs.steps <= high[-1])), high[-1]
     yield finding(
-        "growth", (first, last), sentences, name, ratio=end / start, usual_norm=start, norm=end, share=share
+        "growth", steps, sentences, name, ratio=end / start, usual_norm=start, norm=end, share=share
     )
 
 
@@ -62,26 +76,44 @@ def _slow_rise(levels: np.ndarray) -> tuple[int, int] | None:
         return None
     # Healthy norms also climb: out of a plateau, and then fall, or in a warm-up, and then stay.
     fell_back = levels[-1] < levels[high] - rise / 3
-    settled_early = levels[len(levels) // 2] > levels[high] - rise / 4
+    settled_early = median(levels[len(levels) // 2 - 1 :][:3]) > levels[high] - rise / 4
     return None if (fell_back or settled_early) and rise < _LEAST_RISE_THAT_ENDED else (low, high)
 
 
-def _between(steps: np.ndarray, values: np.ndarray, part: np.ndarray) -> np.ndarray:
-    start = max(0, int(np.searchsorted(steps, part[0], side="right")) - 1)
-    return values[:, start : max(start + 1, int(np.searchsorted(steps, part[-1], side="right")))]
+def _is_modest(levels: np.ndarray) -> bool:
+    """Whether a rise is small, or not large and levelling off in its last third."""
+    time, last = np.arange(len(levels)), slice(-max(3, len(levels) // 3), None)
+    slope, last_slope = np.polyfit(time, levels, 1)[0], np.polyfit(time[last], levels[last], 1)[0]
+    return bool(
+        np.ptp(levels) < (_LEAST_RISE_THAT_SLOWS if last_slope < 0.7 * slope else _LEAST_RISE_IF_LEARNING)
+    )
 
 
-def _onset(steps: np.ndarray, logs: np.ndarray) -> int:
-    """The knee of the best fit of two joined lines, the second rising. The first may not rise."""
-    stride = max(1, len(steps) // 2048)
-    steps, logs = steps[::stride], logs[::stride]
+def _typical(table: Table, steps: np.ndarray) -> np.ndarray:
+    """Each row's median over the columns that cover `steps`."""
+    start, end = np.searchsorted(table.steps, steps[[0, -1]], side="right")
+    return median(table.values[:, max(0, start - 1) : max(1, end)])
+
+
+def _lead(layers: Table, row: int) -> Table | None:
+    """A layer's log norm less the others'. The trend and the noise that all of them share drop out."""
+    logs = np.where(layers.values > 2 * ZERO, np.log(layers.values), np.nan)
+    others = np.delete(logs, row, axis=0)
+    lead = logs[row] - median(others - median(others)[:, None], axis=0)
+    known = np.isfinite(lead)
+    return Table(layers.steps[known], lead[None, known]) if known.sum() >= _LEAST_STEPS else None
+
+
+def _onset(table: Table) -> int:
+    """The knee of the best fit of a curve that is flat or falling, joined to a rising line."""
+    table = table.select(slice(None, None, max(1, len(table.steps) // 2048)))
+    steps, logs = table.steps, table.row
     time = (steps - steps[0]) / max(1, steps[-1] - steps[0])
     fits = []
     for knee in np.unique(np.linspace(0, max(0, len(steps) - 4), 256).astype(int)):
-        since = time - time[knee]
         # The fall at the start of training flattens out, so it is fitted against the logarithm of time.
         early = np.log(np.minimum(time, time[knee]) + 0.02)
-        basis = np.stack([np.ones_like(time), since.clip(min=0), early], axis=1)
+        basis = np.stack([np.ones_like(time), (time - time[knee]).clip(min=0), early], axis=1)
         weights = np.linalg.lstsq(basis, logs, rcond=None)[0]
         if weights[2] > 0:
             basis = basis[:, :2]

@@ -11,7 +11,7 @@ ZERO = 1e-30
 RANK_SOURCES = ("param", "update_no_decay", "update", "grad")
 RANK_METRICS = ("effective_rank", "rank", "stable_rank", "condition_number")
 
-_SERIES = (NORM, "clip/factor", "skip/skipped")
+_SERIES = (NORM, "loss", "clip/factor", "skip/skipped")
 _ARITHMETIC = ("update/zero_fraction/*", "grad/zero_fraction/*", AGREEMENT)
 _GEOMETRIC = (
     LAYER_NORMS,

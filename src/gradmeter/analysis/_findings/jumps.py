@@ -14,11 +14,11 @@ REACH = 64
 SETTLED = 16
 """With fewer steps than this behind it, a run has no usual size yet, and a rise must also fall back."""
 
-_LEAST_RISE = log(4)
+_LEAST_RISE = log(3.5)
 _LEAST_RISE_WITH_LOSS = log(2)
 _LEAST_LOSS_RISE = log(1.25)
-_DEVIATIONS = 6
-_LAYER_FACTOR = 8
+_DEVIATIONS = 5.5
+_LAYER_FACTOR = 6
 _WORKER_FACTOR = 3
 
 
@@ -37,7 +37,7 @@ def part_jumps(norms: np.ndarray, workers: bool) -> dict[int, int]:
     """The columns at which one layer or worker jumps, each with its row.
 
     There are many rows and they are noisier than their total, so the bar is higher: a multiple of the largest
-    of the last steps, in a row that had a gradient on each of them.
+    of the last steps, in a row that had a gradient on each of them, while the other rows stayed calm.
     """
     if not len(norms) or norms.shape[1] <= SETTLED:
         return {}
@@ -54,7 +54,10 @@ def part_jumps(norms: np.ndarray, workers: bool) -> dict[int, int]:
         logs = np.log(norms[row, start : place + REACH + 1])
         here, rises = place - start, _rises(logs)
         steady = np.isfinite(logs[here - SETTLED : here]).all()
-        if steady and rises[here] >= _DEVIATIONS * _deviation(rises, np.array([here]))[0]:
+        # An unusual batch lifts many layers, some by a lot. Two rows may be a layer's weight and bias.
+        third = np.sort(np.append(np.nan_to_num(excess[:, column], posinf=0), [0, 0]))[-3]
+        alone = workers or third < max(1.25, excess[row, column] / 10)
+        if steady and alone and rises[here] >= _DEVIATIONS * _deviation(rises, np.array([here]))[0]:
             found[place] = row
     return found
 

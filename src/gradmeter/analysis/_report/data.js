@@ -15,7 +15,9 @@ async function loadRun() {
   for (const grid of run.grids) grid.names = run.names[grid.names];
   let offset = 0;
   for (const matrix of run.spectra.matrices) {
-    matrix.rows = matrix.steps.map(() => run.spectra.values.subarray(offset, (offset += matrix.indices.length)));
+    matrix.rows = matrix.steps.map(() =>
+      run.spectra.values.subarray(offset, (offset += matrix.indices.length)),
+    );
   }
   return run;
 }

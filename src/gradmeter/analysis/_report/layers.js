@@ -13,7 +13,12 @@ function drawLayers(run) {
   if (!rows.length) return drawNote("heat-plot", "No name contains that text.");
   element("colour").disabled = isLinear(grid);
   const relative = element("colour").value === "relative";
-  return drawHeat(run, "heat-plot", grid, { rows, relative, side: element("extreme").value, chosen: state.layer });
+  return drawHeat(run, "heat-plot", grid, {
+    rows,
+    relative,
+    side: element("extreme").value,
+    chosen: state.layer,
+  });
 }
 
 function drawHistory(run) {
@@ -23,7 +28,10 @@ function drawHistory(run) {
   const [high, low] = ["high", "low"].map((side) => gridRow(grid, row, side));
   const key = `${grid.source}/${grid.metric}`;
   const traces = grid.low
-    ? [line(run, low, "lowest", "#8fb1e6", 1), { ...line(run, high, "highest", BLUE, 1.2), fill: "tonexty", fillcolor: "#2563c922" }]
+    ? [
+        line(run, low, "lowest", "#8fb1e6", 1),
+        { ...line(run, high, "highest", BLUE, 1.2), fill: "tonexty", fillcolor: "#2563c922" },
+      ]
     : [line(run, high, key, BLUE)];
   const log = !isLinear(grid) && !low.values.some((value) => value <= 0);
   return drawLines(run, "history-plot", [...traces, notFinite(high)], { title: key, log, height: 280 });
@@ -45,7 +53,12 @@ function drawSpectrum(run) {
     line: { width: 1.6, color: `hsl(218, 68%, ${80 - (55 * (i + 1)) / matrix.rows.length}%)` },
     hovertemplate: "%{y:.4~g}",
   }));
-  const layout = { ...baseLayout(280), hovermode: "x unified", showlegend: true, legend: { font: { size: 11 } } };
+  const layout = {
+    ...baseLayout(280),
+    hovermode: "x unified",
+    showlegend: true,
+    legend: { font: { size: 11 } },
+  };
   valueAxis(layout, "singular value", true, traces);
   Object.assign(layout.xaxis, { title: { text: "index", standoff: 4 }, fixedrange: true });
   Object.assign(layout.margin, { t: 8, b: 40 });

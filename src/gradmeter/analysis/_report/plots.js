@@ -7,7 +7,13 @@ const AMBER = "#e08a00";
 const GREY = "#a3abb8";
 const PALETTE = [BLUE, AMBER, "#1a9872", "#9353c7", "#18a0c2", "#8c6844", "#d55fa4", "#67728a"];
 const FONT = { family: getComputedStyle(document.documentElement).fontFamily, size: 12, color: "#5d6878" };
-const CONFIG = { responsive: true, displaylogo: false, showTips: false, doubleClick: false, modeBarButtons: [["toImage"]] };
+const CONFIG = {
+  responsive: true,
+  displaylogo: false,
+  showTips: false,
+  doubleClick: false,
+  modeBarButtons: [["toImage"]],
+};
 
 const element = (id) => document.getElementById(id);
 
@@ -27,7 +33,12 @@ function baseLayout(height) {
     margin: { l: 64, r: 16, t: 26, b: 28 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     modebar: { bgcolor: "#fff" },
-    hoverlabel: { bgcolor: "#fff", bordercolor: "#c8ced8", font: { ...FONT, color: "#1c2330" }, namelength: -1 },
+    hoverlabel: {
+      bgcolor: "#fff",
+      bordercolor: "#c8ced8",
+      font: { ...FONT, color: "#1c2330" },
+      namelength: -1,
+    },
     xaxis: { ...axis, showline: true },
     yaxis: { ...axis, fixedrange: true },
   };
@@ -36,16 +47,29 @@ function baseLayout(height) {
 function stepLayout(run, height) {
   const layout = baseLayout(height);
   const range = stepRange(run);
-  Object.assign(layout.xaxis, { range: [...range], tickformat: ",d", hoverformat: ",d", dtick: range[1] - range[0] < 12 ? 1 : undefined });
+  Object.assign(layout.xaxis, {
+    range: [...range],
+    tickformat: ",d",
+    hoverformat: ",d",
+    dtick: range[1] - range[0] < 12 ? 1 : undefined,
+  });
   const step = state.finding?.step;
   const line = { color: RED, width: 1, dash: "dot" };
-  layout.shapes = step === undefined ? [] : [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, layer: "below" }];
+  layout.shapes =
+    step === undefined
+      ? []
+      : [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, layer: "below" }];
   return layout;
 }
 
 function valueAxis(layout, title, log, traces) {
-  const values = traces.filter((trace) => !trace.yaxis).flatMap((trace) => trace.y).filter((y) => y > 0);
-  const decades = Math.log10(values.reduce((a, b) => Math.max(a, b), 0) / values.reduce((a, b) => Math.min(a, b), Infinity));
+  const values = traces
+    .filter((trace) => !trace.yaxis)
+    .flatMap((trace) => trace.y)
+    .filter((y) => y > 0);
+  const decades = Math.log10(
+    values.reduce((a, b) => Math.max(a, b), 0) / values.reduce((a, b) => Math.min(a, b), Infinity),
+  );
   // Plotly's labels between powers of ten are bare digits, so a narrow range reads better on a linear axis.
   const logarithmic = log && decades > 0.8;
   Object.assign(layout.yaxis, {
@@ -78,7 +102,9 @@ function drawNote(id, text) {
 
 function line(run, { steps, values }, name, color, width = 1.4) {
   const [first, end] = visible(steps, stepRange(run));
-  const columns = Array.from({ length: end - first }, (_, i) => first + i).filter((i) => !Number.isNaN(values[i]));
+  const columns = Array.from({ length: end - first }, (_, i) => first + i).filter(
+    (i) => !Number.isNaN(values[i]),
+  );
   const y = columns.map((i) => (Number.isFinite(values[i]) ? values[i] : null));
   // A point between two gaps has no line to show it.
   const size = y.map((_, i) => (y.length <= 100 || (y[i - 1] == null && y[i + 1] == null) ? 4 : 0));
@@ -97,11 +123,24 @@ function line(run, { steps, values }, name, color, width = 1.4) {
 function marks(steps, name, color, symbol, height = 0.97) {
   const x = Array.from(steps);
   const marker = { color, symbol, size: 8 };
-  return { x, y: x.map(() => height), yaxis: "y2", name, mode: "markers", marker, hovertemplate: `${name}<extra></extra>` };
+  return {
+    x,
+    y: x.map(() => height),
+    yaxis: "y2",
+    name,
+    mode: "markers",
+    marker,
+    hovertemplate: `${name}<extra></extra>`,
+  };
 }
 
 function notFinite({ steps, values }) {
-  return marks(steps.filter((_, i) => values[i] === Infinity), "not finite", "#111", "x");
+  return marks(
+    steps.filter((_, i) => values[i] === Infinity),
+    "not finite",
+    "#111",
+    "x",
+  );
 }
 
 function drawLines(run, id, traces, { title, log = false, height = 220, legend = true }) {
