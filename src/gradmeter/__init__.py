@@ -11,6 +11,7 @@ if _TYPE_CHECKING:
     from ._format.run import load as load
     from ._layout.spread import mark_replicated as mark_replicated
     from ._layout.spread import mark_sharded as mark_sharded
+    from ._matrix import matrix_norms as matrix_norms
     from ._meter import Meter as Meter
     from ._meter import attach as attach
     from ._norms import clip_grad_norm_ as clip_grad_norm_
@@ -23,6 +24,7 @@ _HOMES = {
     "grad_norm": "._norms",
     "clip_grad_norm_": "._norms",
     "get_total_norm": "._norms",
+    "matrix_norms": "._matrix",
     "mark_sharded": "._layout.spread",
     "mark_replicated": "._layout.spread",
     "attach": "._meter",

@@ -3,11 +3,10 @@
 import hashlib
 import math
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,6 +16,7 @@ from ._layout.axis import Axis
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")
+_ALIGNMENT = 16  # Bytes of the widest dtype.
 
 
 def travel_device(axis: Axis, device: torch.device) -> torch.device:
@@ -63,26 +63,38 @@ def from_lanes(lanes: Tensor, p: float) -> Tensor:
     return lanes[..., 0].pow(1 / p) if p in (1, 2) else combine(lanes, p)
 
 
-def exchange(outgoing: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
-    """Sends the next `sent[i]` entries to each rank i, and returns what came, in the order of the ranks."""
-    if axis.size == 1:
-        return outgoing
-    buffer = move(outgoing, travel_device(axis, outgoing.device))
-    incoming = buffer.new_empty(sum(received))
-    dist.all_to_all_single(incoming, buffer, received, sent, group=axis.group)
-    return move(incoming, outgoing.device)
+def exchange_tensors(
+    outgoing: Mapping[int, Sequence[Tensor]],
+    expected: Mapping[int, Sequence[tuple[tuple[int, ...], torch.dtype]]],
+    axis: Axis,
+    device: torch.device,
+) -> dict[int, list[Tensor]]:
+    """Sends `outgoing[i]` to each rank i, and gets tensors of the `expected` shapes and dtypes from each."""
+    travel = travel_device(axis, device)
+    forms = {rank: [(tuple(x.shape), x.dtype) for x in tensors] for rank, tensors in outgoing.items()}
+    sending, sent, slots = _buffer(forms, axis.size, travel)
+    for rank, tensors in outgoing.items():
+        for slot, tensor in zip(slots[rank], tensors):
+            slot.copy_(tensor)
+    receiving, received, arrived = _buffer(expected, axis.size, travel)
+    dist.all_to_all_single(receiving, sending, received, sent, group=axis.group)
+    return {rank: [move(tensor, device) for tensor in tensors] for rank, tensors in arrived.items()}
 
 
-def exchange_objects(outgoing: dict[int, T], axis: Axis, device: torch.device) -> dict[int, T]:
+def exchange_objects(outgoing: Mapping[int, T], axis: Axis, device: torch.device) -> dict[int, T]:
     """Sends `outgoing[i]` to each rank i, and returns what came by its sender. It waits for the device."""
     if axis.size == 1:
-        return outgoing
-    packed = [pickle.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(axis.size)]
-    sent, ones = list(map(len, packed)), [1] * axis.size
-    received = exchange(torch.tensor(sent, device=device), ones, ones, axis).tolist()
-    data = torch.from_numpy(np.frombuffer(b"".join(packed), np.uint8).copy())
-    parts = np.split(exchange(data.to(device), sent, received, axis).cpu().numpy(), np.cumsum(received))
-    return {rank: pickle.loads(part.tobytes()) for rank, part in enumerate(parts) if len(part)}
+        return dict(outgoing)
+    packed = {
+        rank: [torch.frombuffer(bytearray(pickle.dumps(x)), dtype=torch.uint8)]
+        for rank, x in outgoing.items()
+    }
+    sizes = [len(packed[rank][0]) if rank in packed else 0 for rank in range(axis.size)]
+    sent = torch.tensor(sizes, device=travel_device(axis, device))
+    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=axis.group)
+    expected = {rank: [((size,), torch.uint8)] for rank, size in enumerate(received.tolist()) if size}
+    arrived = exchange_tensors(packed, expected, axis, device)
+    return {rank: pickle.loads(data.cpu().numpy().tobytes()) for rank, (data,) in arrived.items()}
 
 
 def distinct(own: T, axis: Axis) -> list[tuple[T, list[int]]]:
@@ -134,3 +146,24 @@ def _all_reduce(tables: Sequence[Tensor], axis: Axis, operation: Any) -> list[Te
     dist.all_reduce(packed, operation, group=axis.group)
     parts = packed.split([math.prod(table.shape) for table in tables])
     return [move(part, table.device).view(table.shape) for part, table in zip(parts, tables)]
+
+
+def _buffer(
+    forms: Mapping[int, Sequence[tuple[tuple[int, ...], torch.dtype]]], ranks: int, device: torch.device
+) -> tuple[Tensor, list[int], dict[int, list[Tensor]]]:
+    """Bytes for an all-to-all, how many are each rank's, and a view of them for each form."""
+    sizes, starts, end = [0] * ranks, {}, 0
+    for rank in sorted(forms):
+        for position, (shape, dtype) in enumerate(forms[rank]):
+            starts[rank, position] = end
+            padded = -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            sizes[rank], end = sizes[rank] + padded, end + padded
+    data = torch.empty(end, dtype=torch.uint8, device=device)
+    views = {
+        rank: [
+            data[starts[rank, position] :].view(dtype)[: math.prod(shape)].view(shape)
+            for position, (shape, dtype) in enumerate(forms[rank])
+        ]
+        for rank in sorted(forms)
+    }
+    return data, sizes, views

@@ -1,13 +1,12 @@
 """The kernel in plain tensor code. It runs on any device, never reads it, and defines the right answer."""
 
 import math
-from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .tables import combine, upload
+from .blocks import batches_of, blocks_of, fold, merge_stats
+from .tables import Column, combine
 
 # How many entries a temporary may hold. An accelerator wants few, large launches.
 _CPU_BLOCK = 1 << 18
@@ -24,41 +23,31 @@ class Reference:
 
     def norms(self, p: float) -> Tensor:
         if p not in (1, 2, math.inf):
-            blocks, fold = self._blocks(self._block)
-            return combine(fold(torch.stack([combine(_wide(x).abs().flatten(), p) for x in blocks])), p)
+            blocks, counts = self._blocks(self._block)
+            return combine(
+                fold(torch.stack([combine(_wide(x).abs().flatten(), p) for x in blocks]), counts), p
+            )
         # On a CPU, asking for float64 copies the input. Accelerators convert as they read.
-        blocks, fold = self._blocks(self._block if self.device.type == "cpu" else math.inf)
-        return combine(fold(_foreach_norm(blocks, p)), p)
+        blocks, counts = self._blocks(self._block if self.device.type == "cpu" else math.inf)
+        return combine(fold(_foreach_norm(blocks, p), counts), p)
 
     def clamped_norms(self, limits: Tensor) -> Tensor:
         """The 2-norms that the tensors would have after `clamp_(limits)`."""
-        bounds = self._per_tensor(limits.to(self.dtype.to_real()))
-        pairs = [
-            (block, bound)
-            for tensor, bound in zip(self.tensors, bounds)
-            for block in _split(_entries(tensor), self._block)
-        ]
-        _, fold = self._blocks(self._block)
+        blocks, counts = self._blocks(self._block)
+        each = self._per_tensor(limits.to(self.dtype.to_real()))
+        bounds = [bound for bound, count in zip(each, counts) for _ in range(count)]
         found = []
-        for batch in _batches(pairs, self._block):
-            sizes = torch._foreach_abs([_as_real(block) for block, _ in batch])
-            torch._foreach_clamp_max_(sizes, [bound for _, bound in batch])
+        for batch in batches_of(blocks, self._block):
+            sizes = torch._foreach_abs([_as_real(block) for block in blocks[batch]])
+            torch._foreach_clamp_max_(sizes, bounds[batch])
             found.append(_foreach_norm(list(sizes), 2))
-        return combine(fold(torch.cat(found)), 2)
+        return combine(fold(torch.cat(found), counts), 2)
 
     def stats(self) -> Tensor:
-        blocks, fold = self._blocks(self._block)
-        table = torch.stack([_block_stats(block) for block in blocks])
-        total, smallest, largest, nonzero, nonfinite = table.unbind(1)
-        columns = [
-            self.norms(2),
-            fold(total).sum(1),
-            fold(smallest, math.inf).amin(1),
-            fold(largest).amax(1),
-            fold(nonzero).sum(1),
-            fold(nonfinite).sum(1),
-        ]
-        return torch.stack(columns, 1)
+        blocks, counts = self._blocks(self._block)
+        table = merge_stats(torch.stack([_block_stats(block) for block in blocks]), counts)
+        table[:, Column.NORM] = self.norms(2)
+        return table
 
     def row_norms(self) -> Tensor:
         """The 2-norm of each slice along the first axis, tensor after tensor."""
@@ -103,23 +92,10 @@ class Reference:
     def _per_tensor(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.expand(len(self.tensors)).unbind()
 
-    def _blocks(self, size: float) -> tuple[list[Tensor], Callable[..., Tensor]]:
-        """The entries in blocks, and a function that lays a value per block out as [tensor, block]."""
-        split = [list(_split(_entries(tensor), size)) for tensor in self.tensors]
-        blocks = [block for own in split for block in own]
-
-        def fold(values: Tensor, padding: float = 0.0) -> Tensor:
-            if len(blocks) == len(split):
-                return values[:, None]
-            # A gather, because adding by index uses atomics, whose order differs between replicas.
-            counts = np.array(list(map(len, split)))[:, None]
-            columns = np.arange(counts.max())
-            index = np.where(columns < counts, counts.cumsum(0) - counts + columns, len(blocks))
-            return torch.cat([values, values.new_full((1,), padding)])[
-                upload(index, self.device, torch.int64)
-            ]
-
-        return blocks, fold
+    def _blocks(self, size: float) -> tuple[list[Tensor], list[int]]:
+        """The entries in blocks, and how many of them each tensor has."""
+        split = [list(blocks_of(_entries(tensor), size)) for tensor in self.tensors]
+        return [block for own in split for block in own], list(map(len, split))
 
 
 def _entries(tensor: Tensor) -> Tensor:
@@ -157,29 +133,10 @@ def _foreach_norm(tensors: list[Tensor], p: float) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, p, dtype=_wide_dtype(tensors[0])))
 
 
-def _split(tensor: Tensor, size: float) -> Iterator[Tensor]:
-    """Views of at most `size` entries that cover the tensor."""
-    if tensor.numel() <= size:
-        yield tensor
-    elif len(tensor) == 1:
-        yield from _split(tensor[0], size)
-    else:
-        for rows in tensor.split(max(1, int(size) * len(tensor) // tensor.numel())):
-            yield from _split(rows, size)
-
-
-def _batches(pairs: list[tuple[Tensor, Tensor]], size: int) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    start = held = 0
-    for end, (block, _) in enumerate(pairs, 1):
-        held += block.numel()
-        if held >= size or end == len(pairs):
-            yield pairs[start:end]
-            start, held = end, 0
-
-
 def _block_stats(block: Tensor) -> Tensor:
     sizes = (_wide(block) if block.is_complex() else block).abs()
     found = [
+        sizes.new_zeros(()),  # The norm, which comes from `norms`.
         block.real.sum(dtype=torch.float64),
         *torch.aminmax(sizes),
         torch.count_nonzero(sizes),

@@ -58,7 +58,7 @@ class Entry:
 
     def state(self, optimizer: Any, key: str) -> Tensor | None:
         """This rank's piece of the optimizer's state `key`, if that is shaped like the parameter."""
-        found = optimizer.state.get(self.parameter, {}).get(key)
+        found = holder_of_state(optimizer).state.get(self.parameter, {}).get(key)
         return (
             self._piece(found) if isinstance(found, Tensor) and found.shape == self.parameter.shape else None
         )
@@ -72,6 +72,11 @@ class Entry:
     def _piece(self, tensor: Tensor) -> Tensor:
         piece = dtensor.local(tensor).detach()
         return piece if self.window is None else piece[self.window]
+
+
+def holder_of_state(optimizer: Any) -> Any:
+    """ZeroRedundancyOptimizer keeps its state, for this rank's parameters only, in an inner optimizer."""
+    return getattr(optimizer, "optim", optimizer)
 
 
 def chunks_of(model: Model) -> list[tuple[str, nn.Module]]:

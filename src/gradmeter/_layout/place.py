@@ -22,6 +22,22 @@ class Tile(NamedTuple):
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.size))
 
+    @property
+    def numel(self) -> int:
+        return math.prod(self.size)
+
+    def along(self, axis: int, offset: int, size: int) -> "Tile":
+        """The same box with another extent along one axis."""
+        return Tile(*((*own[:axis], new, *own[axis + 1 :]) for own, new in zip(self, (offset, size))))
+
+    def overlap(self, other: "Tile") -> "Tile":
+        starts = tuple(map(max, self.offset, other.offset))
+        stops = (min(a.stop, b.stop) for a, b in zip(self.slices, other.slices))
+        return Tile(starts, tuple(max(0, stop - start) for start, stop in zip(starts, stops)))
+
+    def relative_to(self, outer: "Tile") -> "Tile":
+        return Tile(tuple(own - base for own, base in zip(self.offset, outer.offset)), self.size)
+
 
 @dataclass(frozen=True)
 class Place:
@@ -68,7 +84,7 @@ class Place:
             return [(self.tiles[0], piece)]
         found, start = [], 0
         for box in self._boxes():
-            count = math.prod(box.size)
+            count = box.numel
             part = piece if self.flat is None else piece.view(-1)[start : start + count]
             found += [(tile, part.view(box.size)[inner.slices]) for tile, inner in self._cut(box)]
             start += count

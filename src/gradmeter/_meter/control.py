@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _state
 from .._collectives import sum_over
-from .._kernels import Column, combine, move
+from .._kernels import combine, move
 from .._plan import Plan, Step
 from ..clip._policy import Merged, Outcome, Policy, Share
 from ..skip import NonFinite
@@ -28,11 +28,10 @@ class Control:
     def run(self, step: Step, loss: Tensor | float | None) -> Tensor | None:
         """Fills in the step's merged norms, clips its gradients, and returns whether to skip it."""
         plan = step.plan
-        own = step.raw.norms() if step.local_stats is None else step.local_stats[:, Column.NORM]
         flags = plan.upload(
             [[piece is not None for piece in step.raw.tensors], [owner is not None for owner in step.owners]]
         )
-        tables = [step.unscaled(own).square() * plan.pieces, flags, _loss_table(loss, plan)]
+        tables = [step.unscaled(step.local_norms()).square() * plan.pieces, flags, _loss_table(loss, plan)]
         parts = zip(self.policies, self.shares, self.clip_states)
         runs = [policy._run(step, share, state) for policy, share, state in parts]
         asked = [next(run) for run in runs]
@@ -46,6 +45,7 @@ class Control:
 
         skip = self._decide_skip(step, values, given)
         accepted = given[0] if skip is None else ~skip
+        step.applied = accepted if step.scales is None else accepted & step.norm.isfinite()
         replies = [Merged([next(merged) for _ in some], accepted) for some in asked]
         if outcomes := [_result(run, reply) for run, reply in zip(runs, replies)]:
             self.clip_states = [outcome.state for outcome in outcomes]

@@ -20,7 +20,7 @@ from ..log._delivery import Delivery
 from ..log._parcel import Parcel
 from ..log._sink import Sink
 from ..skip import NonFinite
-from ..track._tracker import Tracker
+from ..track._tracker import Setup, Tracker
 from . import checkpoint
 from .control import Control
 from .recorder import Recorder
@@ -120,7 +120,8 @@ class Meter:
             entries = self._source.entries()
         plan = agree(entries, self._team, self._pipeline)
         control = Control(plan, self._options.clip, self._options.skip)
-        self._tracking = Tracking(plan, self._source.model, self._options.track)
+        setup = Setup(plan, self._source.model, self._source.owners(plan) or [])
+        self._tracking = Tracking(setup, self._options.track)
         self._plan, self._control = plan, control
         self._dtype = result_dtype(plan.parameters)
         self._tracking.expect(self._count + 1)

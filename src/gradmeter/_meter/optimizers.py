@@ -49,7 +49,7 @@ class Optimizers:
 
     def scales(self, plan: Plan, owners: list[Owner | None]) -> Tensor | None:
         found = [loss_scale.carried_by(optimizer, self.scaler) for optimizer in self._optimizers]
-        if all(scale is None for scale in found):
+        if self.scaler is None and all(scale is None for scale in found):
             return None
         one = torch.ones((), device=plan.device)
         scales = torch.stack([one if x is None else move(x, plan.device).reshape(()) for x in found]).double()

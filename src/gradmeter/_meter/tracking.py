@@ -5,18 +5,17 @@ from contextlib import suppress
 from itertools import islice
 
 from .._collectives import extremes_over, sum_over
-from .._layout.entries import Model
-from .._plan import Plan, Step
-from ..track._tracker import Probe, Run, Tables, Tracker
+from .._plan import Step
+from ..track._tracker import Probe, Run, Setup, Tables, Tracker
 
 
 class Tracking:
-    def __init__(self, plan: Plan, model: Model, trackers: list[Tracker]) -> None:
+    def __init__(self, setup: Setup, trackers: list[Tracker]) -> None:
         self._probes: list[tuple[Tracker, Probe]] = []
         self._runs: list[Run] = []
         try:
             for tracker in trackers:
-                self._probes.append((tracker, tracker._probe(plan, model)))
+                self._probes.append((tracker, tracker._probe(setup)))
         except BaseException:
             self.close()
             raise

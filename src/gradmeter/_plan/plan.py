@@ -53,13 +53,13 @@ class Plan:
     def upload(self, values: object, dtype: torch.dtype = torch.float64) -> Tensor:
         return upload(values, self.device, dtype)
 
-    def copies(self, present: Tensor) -> Tensor:
+    def copies(self, present: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         """What to divide by after the ranks have added up `pieces` times a sum over their own piece.
 
         `present` is how many ranks had a tensor to measure. A missing piece counts as zeros, but a missing
         copy says nothing about the others.
         """
-        return torch.where(self._is_split, self.holders, present.clamp(min=1))
+        return torch.where(self._is_split[rows], self.holders[rows], present.clamp(min=1))
 
     def keys(self, prefix: str, rows: Sequence[int] | None = None) -> tuple[str, ...]:
         return tuple(

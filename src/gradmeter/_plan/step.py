@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._collectives import sum_over
-from .._kernels import Pieces
+from .._kernels import Column, Pieces
 from .._layout.entries import Entry
 from .._layout.gradients import Gradients
 from .._layout.spread import PLAIN
@@ -57,6 +57,8 @@ class Step:
     covered: Tensor
     """Whether an optimizer holds it."""
     norm: Tensor
+    applied: Tensor
+    """False if the step is skipped, by a rule or by a loss scaler."""
 
     def __init__(
         self, number: int, plan: Plan, owners: Sequence[Owner | None], scales: Tensor | None
@@ -73,8 +75,26 @@ class Step:
             sum_over,
         )
         self.raw = Pieces(self.gradients.settled, plan.device)
-        self.local_stats: Tensor | None = None
-        """Set by a tracker that reads all gradients anyway, to spare the norm a second read."""
+        self.old_weights: dict[int, Tensor] = {}
+        """The one copy of the local weights, by row, that all trackers of `update` share."""
+        self._read: list[tuple[Sequence[int], Tensor]] = []
+
+    def local_stats(self, rows: Sequence[int]) -> Tensor:
+        """The statistics of this rank's gradients in these rows, which then need no read for their norms."""
+        table = self.settled(rows).stats()
+        self._read.append((rows, table[:, Column.NORM]))
+        return table
+
+    def local_norms(self) -> Tensor:
+        if not self._read:
+            return self.raw.norms()
+        read = {row for rows, _ in self._read for row in rows}
+        norms = Pieces(
+            [None if row in read else x for row, x in enumerate(self.raw.tensors)], self.plan.device
+        ).norms()
+        for rows, found in self._read:
+            norms[self.plan.upload(rows, torch.int64)] = found
+        return norms
 
     def trained(self, row: int) -> Entry | None:
         """This rank's entry in that row, unless it is frozen or no optimizer holds it."""

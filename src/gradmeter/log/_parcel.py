@@ -57,7 +57,11 @@ class Parcel:
             keys += own if keep is None else itertools.compress(own, keep.tolist())
             values.append(found if keep is None else found[keep])
         spectra = {key: array.copy() for key, array in zip(self._spectra, arrays)}
-        return Row(self.step, tuple(keys), np.concatenate(values), spectra)
+        joined = np.concatenate(values)
+        if len(set(keys)) < len(keys):  # Two trackers gave one key. The first one's value stands.
+            first = sorted(dict(zip(reversed(keys), range(len(keys) - 1, -1, -1))).values())
+            keys, joined = [keys[position] for position in first], joined[first]
+        return Row(self.step, tuple(keys), joined, spectra)
 
 
 def start_copy(values: Tensor) -> tuple[np.ndarray, Any]:

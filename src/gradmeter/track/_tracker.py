@@ -3,12 +3,14 @@
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _checks
 from .._format.keys import Globs, is_due
 from .._layout.entries import Model
 from .._plan import Plan, Selector, Step
+from .._plan.step import Owner
 from .._state import State
 
 
@@ -23,12 +25,19 @@ class Tables(NamedTuple):
 Run = Generator[Tables | None, Tables, None]
 
 
+class Setup(NamedTuple):
+    plan: Plan
+    model: Model
+    owners: Sequence[Owner | None]
+
+
 class Probe:
     """A tracker at work for one plan."""
 
     def __init__(self, plan: Plan, rows: list[int]) -> None:
         self.plan, self.rows = plan, rows
         self.names = [plan.names[row] for row in rows]
+        self.index = plan.upload(rows, torch.int64)
         self.state: State = {}
 
     def expect(self, number: int) -> None:
@@ -53,9 +62,14 @@ class Tracker(Selector):
         super().__init__(match, exclude)
         self._every = _checks.count(every, "every")
 
-    def _probe(self, plan: Plan, model: Model) -> Probe:
+    def _probe(self, setup: Setup) -> Probe:
         """Every rank calls this, so it may use set-up collectives."""
         raise NotImplementedError
 
     def _is_due(self, number: int) -> bool:
         return is_due(number, self._every)
+
+
+def ratio(above: Tensor, below: Tensor) -> Tensor:
+    """The quotient, with 0/0 as 0."""
+    return torch.where((above == 0) & (below == 0), 0.0, above / below)

@@ -1,0 +1,55 @@
+"""Cutting tensors into blocks, so that temporaries stay small, and merging the blocks' results."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tables import EMPTY_STATS, combine, upload
+
+
+def blocks_of(tensor: Tensor, size: float) -> Iterator[Tensor]:
+    """Views of at most `size` entries that cover the tensor."""
+    if tensor.numel() <= size:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from blocks_of(tensor[0], size)
+    else:
+        for rows in tensor.split(max(1, int(size) * len(tensor) // tensor.numel())):
+            yield from blocks_of(rows, size)
+
+
+def batches_of(blocks: Sequence[Tensor], size: int) -> Iterator[slice]:
+    """Runs of blocks that end as soon as they hold `size` entries."""
+    start = held = 0
+    for end, block in enumerate(blocks, 1):
+        held += block.numel()
+        if held >= size or end == len(blocks):
+            yield slice(start, end)
+            start, held = end, 0
+
+
+def fold(values: Tensor, counts: Sequence[int], padding: float | Sequence[float] = 0.0) -> Tensor:
+    """Lays a row for each block out as [tensor, block, ...], where tensor i has `counts[i]` blocks."""
+    if set(counts) == {1}:
+        return values[:, None]
+    # A gather, because adding by index uses atomics, whose order differs between replicas.
+    own = np.array(counts)[:, None]
+    columns = np.arange(max(1, own.max()))
+    index = np.where(columns < own, own.cumsum(0) - own + columns, len(values))
+    return torch.cat([values, upload([padding], values.device)])[upload(index, values.device, torch.int64)]
+
+
+def merge_stats(table: Tensor, counts: Sequence[int]) -> Tensor:
+    """Each tensor's row of statistics, from the rows of its blocks."""
+    norm, total, smallest, largest, nonzero, nonfinite = fold(table, counts, EMPTY_STATS).unbind(2)
+    merged = [
+        combine(norm, 2),
+        total.sum(1),
+        smallest.amin(1),
+        largest.amax(1),
+        nonzero.sum(1),
+        nonfinite.sum(1),
+    ]
+    return torch.stack(merged, 1)

@@ -1,0 +1,122 @@
+"""All that the metrics need of a matrix, in a form that adds up over strips of its rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels import Pieces
+from . import singular
+from .form import Form
+from .metrics import Facts, Request, evaluate
+
+# Entries in a block of rows, and in a batch of Gram matrices. A CPU wants them in its cache.
+_CPU_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 24
+_PANELS = 4
+
+
+class Summary:
+    """Lives in one float64 vector, `data`, so that it can be sent as it is."""
+
+    def __init__(self, form: Form, request: Request, device: torch.device, is_complex: bool) -> None:
+        self.form, self.request = form, request
+        self.data = torch.zeros(self.size(form, request, is_complex), dtype=torch.float64, device=device)
+        self._largest, self._sums = self.data[:2], self.data[2:]  # An entry and a row; all the rest.
+        self._squares = self.data[2]
+        count = form.long if form.is_diagonal else form.short
+        self._columns = self.data[4 : 4 + count]  # Their sums of squares; a vector's own magnitudes.
+        self.gram: Tensor | None = None
+        if len(rest := self.data[4 + count + count % 2 :]):
+            self.gram = (rest.view(torch.complex128) if is_complex else rest).view(count, count)
+
+    @staticmethod
+    def size(form: Form, request: Request, is_complex: bool) -> int:
+        count = form.long if form.is_diagonal else form.short
+        has_gram = not form.is_diagonal and (request.needs("all_values") or request.needs("top_value"))
+        return 4 + count + count % 2 + has_gram * count**2 * (1 + is_complex)
+
+    def add(self, rows: Tensor) -> None:
+        """Takes in rows of the tall matrix."""
+        if not rows.numel():
+            return
+        if not (rows.is_floating_point() or rows.is_complex()):
+            rows = rows.double()
+        wide = torch.complex128 if rows.is_complex() else torch.float64
+        pieces = Pieces([rows], rows.device)
+        norm = pieces.norms().item()
+        self._squares += norm * norm
+        if not 0 < norm < math.inf:
+            return
+        if self.form.is_diagonal:
+            self._columns.copy_(rows[:, 0].to(wide).abs())
+            return
+        if self.request.needs("entry"):
+            self._largest[0].clamp_(min=pieces.norms(math.inf)[0])
+        along, across = ("row", "column") if self.form.outputs_are_long else ("column", "row")
+        wants_along, wants_across = self.request.needs(along), self.request.needs(across)
+        # The largest singular value alone survives float32 products, where they are true and stay in range.
+        is_rough = not (self.request.needs("all_values") or rows.is_complex()) and 1e-10 < norm < 1e15
+        products = torch.float32 if is_rough and _float32_is_true() else wide
+        for block in rows.split(max(1, _block_size(rows.device) // self.form.short)):
+            if wants_along or wants_across:
+                squares = block.to(wide).abs().square_()
+                self._largest[1].clamp_(min=squares.sum(1).amax().sqrt())
+                self._columns += squares.sum(0)
+            if self.gram is not None:
+                _add_lower_gram(self.gram, block.to(products))
+
+    def merge(self, other: Tensor) -> None:
+        """Takes in the `data` of a summary of other rows."""
+        self._largest.clamp_(min=other[:2])
+        self._sums += other[2:]
+
+    def facts(self, singular_values: np.ndarray | None) -> Facts:
+        entry, row, squares = self.data[:3].tolist()
+        column = self._columns.max().item() if len(self._columns) else 0.0
+        if self.form.is_diagonal:
+            entry = row = column
+            singular_values = self._columns.sort(descending=True).values.cpu().numpy()
+        else:
+            row, column = (row, math.sqrt(column))[:: 1 if self.form.outputs_are_long else -1]
+        if singular_values is None or not math.isfinite(squares):
+            singular_values = np.full(len(self._columns), 0.0 if squares == 0 else math.nan)
+        return Facts(*self.form.out_in, math.sqrt(squares), entry, row, column, singular_values)
+
+
+def finish(summaries: Sequence[Summary]) -> list[tuple[list[float], np.ndarray]]:
+    """Each matrix's metrics and singular values. Gram matrices of one size are decomposed together."""
+    alike: dict[tuple[int, torch.dtype], list[tuple[Summary, Tensor]]] = {}
+    for summary in summaries:
+        if (gram := summary.gram) is not None and 0 < summary.data[2].item() < math.inf:
+            alike.setdefault((len(gram), gram.dtype), []).append((summary, gram))
+    found: dict[Summary, np.ndarray] = {}
+    for (size, _), pairs in alike.items():
+        first = pairs[0][0]
+        method = singular.all_values if first.request.needs("all_values") else singular.top_value
+        count = max(1, _block_size(first.data.device) // size**2)
+        for start in range(0, len(pairs), count):
+            owners, grams = zip(*pairs[start : start + count])
+            found.update(zip(owners, method(torch.stack(grams) if len(grams) > 1 else grams[0][None])))
+    facts = [summary.facts(found.get(summary)) for summary in summaries]
+    return [(evaluate(own, summary.request), own.singular_values) for own, summary in zip(facts, summaries)]
+
+
+def _block_size(device: torch.device) -> int:
+    return _CPU_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
+
+
+def _float32_is_true() -> bool:
+    """False if float32 products may be rounded to TF32 or bfloat16."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # It was set for one backend alone.
+        return False
+
+
+def _add_lower_gram(gram: Tensor, block: Tensor) -> None:
+    width = max(64, -(-len(gram) // _PANELS))
+    with torch.autocast(block.device.type, enabled=False):
+        for start in range(0, len(gram), width):
+            gram[start:, start : start + width] += block[:, start:].mH @ block[:, start : start + width]

@@ -1,0 +1,117 @@
+"""Simple statistics of each parameter's tensors."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._format.keys import STATS, Globs
+from .._kernels import Column, Pieces, batches_of, merge_stats
+from .._plan import Step
+from . import _sources
+from ._sources import Lazy
+from ._tracker import Probe, Run, Setup, Tables, Tracker, ratio
+
+_BATCH = 1 << 22  # Entries of an update that exist at one time.
+
+
+class Stats(Tracker):
+    """`norm`, `rms`, `mean`, `min_abs`, `max_abs`, `zero_fraction` and `nonfinite` of each source in `of`.
+
+    They are given for each parameter and for all chosen ones together. `update` adds `update/ratio`.
+    """
+
+    def __init__(
+        self,
+        of: str | Iterable[str] = ("grad", "update", "param"),
+        every: int = 10,
+        *,
+        match: Globs | None = None,
+        exclude: Globs | None = None,
+    ) -> None:
+        super().__init__(every, match, exclude)
+        self._of = _sources.checked_sources(of)
+
+    def _probe(self, setup: Setup) -> Probe:
+        return _Stats(setup, self._select(setup.plan.names), self._of)
+
+
+class _Stats(Probe):
+    def __init__(self, setup: Setup, rows: list[int], shown: tuple[str, ...]) -> None:
+        super().__init__(setup.plan, rows)
+        self._shown, self._check = shown, _sources.StateCheck(shown, setup.plan, setup.owners)
+        self._sources = tuple(dict.fromkeys(shown + ("param",) * ("update" in shown)))
+        self._numel = self.plan.upload([self.plan.parameters[row].numel for row in rows])
+        self._keys = {
+            (source, metric): (f"{source}/{metric}", *self.plan.keys(f"{source}/{metric}", rows))
+            for source in shown
+            for metric in (*STATS, "ratio")
+        }
+
+    def run(self, step: Step) -> Run:
+        trained = [row if step.trained(row) else None for row in self.rows]
+        had_gradient = [step.gradients.stored[row] is not None for row in self.rows]
+        tables = {}
+        if "grad" in self._sources:
+            table = step.local_stats(self.rows)
+            sizes = step.unscaled(table[:, : Column.NONZERO].T, self.index).T
+            tables["grad"] = torch.cat([sizes, table[:, Column.NONZERO :]], 1), had_gradient
+        if any(source in _sources.UPDATES for source in self._sources):
+            _sources.keep_old_weights(step, self.rows)
+        yield None
+        self._check.after_step(step)
+        for source in self._sources:
+            if source != "grad":
+                pairs = zip(trained, had_gradient)
+                found = [None if row is None else _sources.read(step, source, row, had) for row, had in pairs]
+                tables[source] = _local_stats(found, self.plan.device), [x is not None for x in found]
+        merged = yield Tables(
+            [
+                self.plan.upload([row is not None for row in trained]),
+                *(self._sums(*x) for x in tables.values()),
+            ],
+            [table[:, Column.MAX_ABS] for table, _ in tables.values()],
+            [table[:, Column.MIN_ABS] for table, _ in tables.values()],
+        )
+        norms, is_trained = {}, merged.sums[0] > 0
+        for source, sums, largest, smallest in zip(tables, merged.sums[1:], merged.largest, merged.smallest):
+            counted = is_trained if source == "grad" else sums[-1] > 0
+            keep = torch.cat([counted.any()[None], counted])
+            metrics = self._metrics(sums, largest, smallest, counted)
+            norms[source] = metrics["norm"], keep
+            for metric, values in metrics.items():
+                # Every step has the gradient's norms already, and over all parameters.
+                if source in self._shown and (source, metric) != ("grad", "norm"):
+                    step.readings.add(self._keys[source, metric], values, keep)
+        if "update" in norms:
+            (update, keep), (weights, _) = norms["update"], norms["param"]
+            step.readings.add(self._keys["update", "ratio"], ratio(update, weights), keep)
+
+    def _sums(self, table: Tensor, present: Sequence[bool]) -> Tensor:
+        norm, total, _, _, nonzero, nonfinite = table.unbind(1)
+        sums = torch.stack([norm.square(), total, nonzero, nonfinite]) * self.plan.pieces[self.index]
+        return torch.cat([sums, self.plan.upload([present])])
+
+    def _metrics(self, sums: Tensor, largest: Tensor, smallest: Tensor, counted: Tensor) -> dict[str, Tensor]:
+        """Each metric for the whole, and then for each parameter."""
+        each = torch.cat([sums[:-1] / self.plan.copies(sums[-1], self.index), (self._numel * counted)[None]])
+        squares, total, nonzero, nonfinite, numel = torch.cat([each.sum(1, keepdim=True), each], 1)
+        zeros = numel - nonzero.round()  # With those that a sparse or missing gradient leaves out.
+        largest, smallest = (
+            torch.cat([largest.amax()[None], largest]),
+            torch.cat([smallest.amin()[None], smallest]),
+        )
+        smallest = torch.where(largest.isnan(), math.nan, smallest.where((zeros == 0) & (numel > 0), 0.0))
+        values = [squares.sqrt(), ratio(squares, numel).sqrt(), ratio(total, numel), smallest, largest]
+        return dict(zip(STATS, [*values, ratio(zeros, numel), nonfinite.ceil()]))
+
+
+def _local_stats(pieces: Sequence[Lazy | None], device: torch.device) -> Tensor:
+    if all(piece is None or piece.old is None for piece in pieces):
+        return Pieces([piece and piece.new for piece in pieces], device).stats()
+    split = [list(piece.blocks(_BATCH)) if piece else [] for piece in pieces]
+    blocks = [block for own in split for block in own]
+    batches = batches_of([block.new for block in blocks], _BATCH)
+    tables = [Pieces([block.resolve() for block in blocks[batch]], device).stats() for batch in batches]
+    return merge_stats(torch.cat(tables), list(map(len, split)))
