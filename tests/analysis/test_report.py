@@ -173,16 +173,16 @@ def test_a_finding_in_a_long_run_leads_to_exact_steps(open_report, tmp_path):
 def test_names_stay_text(open_report, tmp_path):
     name = "</script><a href='x'>&amp;%{x}{{7*7}}"
     sketch = eventful(names=[*NAMES[:3], name])
-    sketch.add(name.replace("/", ""), 1)
+    sketch.add(f"eval/{name}", 1)
     sketch.description["options"] = {"clip": ["<img src=x onerror=alert(1)>"]}
     report = open_report(sketch.write(tmp_path / "<i>run"))
     page = report.page
-    page.select_option("#other-key", name.replace("/", ""))
+    page.select_option("#other-key", f"eval/{name}")
     expect(page.locator("h1")).to_have_text("<i>run")
     expect(page.locator(".spike")).to_contain_text(name)
     expect(page.locator("#layer-name")).to_have_value(name)
     expect(page.locator("#heat-plot .ytick").last).to_have_text(name)
-    expect(page.locator("#other-plot .ytitle")).to_have_text(name.replace("/", ""))
+    expect(page.locator("#other-plot .ytitle")).to_have_text(f"eval/{name}")
     expect(page.locator("img, svg a")).to_have_count(0)
 
 

@@ -130,7 +130,7 @@ def test_a_nan_is_traced_to_the_layer_nearest_the_output_and_to_its_rank(diagnos
     (found,) = diagnose(sketch)
     assert places([found]) == [("nonfinite", 120, LAYER, 3)]
     assert found["evidence"]["steps"] == 181
-    assert "never recovered" in found["message"]
+    assert "has not recovered" in found["message"]
 
 
 def test_a_nan_in_the_forward_pass_blames_no_layer(diagnose):

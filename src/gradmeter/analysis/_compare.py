@@ -11,8 +11,8 @@ from ._recording import LAYER_NORMS, NORM, Recording
 from ._tables import Table
 
 WHOLE = "(whole model)"
-_ROUNDING = 1e-6
-"""The share of the whole norm that rounding alone can give a layer whose true gradient is zero."""
+_SMALL = 0.01
+"""A layer below this share of the whole norm is measured against that share, as it may be all rounding."""
 
 
 class Difference(NamedTuple):
@@ -60,7 +60,7 @@ def compare(a: Recording, b: Recording, tolerance: float) -> Comparison:
         [name for name in names_a if name not in names_b],
         [name for name in names_b if name not in names_a],
     )
-    others = [key for key in a.families if (key == "loss" or key.startswith("lr/")) and key in b]
+    others = [key for key in a.whole_keys if (key == "loss" or key.startswith("lr/")) and key in b]
     with np.errstate(all="ignore"):
         for left, right in _side_by_side(*(_rows(run, others, result.shared) for run in (a, b))):
             _take(result, others, left, right)
@@ -78,9 +78,9 @@ def _take(result: Comparison, others: list[str], left: Table, right: Table) -> N
     """The rows are `others`, the whole norm, then the shared parameters."""
     a, b, whole = left.values, right.values, len(others)
     floor = np.zeros_like(a)
-    floor[whole + 1 :] = _ROUNDING * np.nan_to_num(np.minimum(a[whole], b[whole]), posinf=0)
+    floor[whole + 1 :] = _SMALL * np.nan_to_num(np.minimum(a[whole], b[whole]), posinf=0)
     size = np.maximum(abs(a), abs(b))
-    gaps = np.nan_to_num(np.where(abs(a - b) > floor, abs(a - b) / size, 0))
+    gaps = np.nan_to_num(abs(a - b) / np.maximum(size, floor))
     apart = (gaps > result.tolerance) | (np.isinf(a) & np.isfinite(b)) | (np.isfinite(a) & np.isinf(b))
     columns = np.flatnonzero(apart[whole:].any(axis=0))
     end = int(columns[0]) if len(columns) else len(left.steps)
@@ -98,7 +98,7 @@ def _take(result: Comparison, others: list[str], left: Table, right: Table) -> N
     named = enumerate([WHOLE, *result.shared], whole)
     result.parted = [difference(name, row, end) for row, name in named if apart[row, end]]
     # A layer whose gradient is little more than rounding has no reliable ratio.
-    sound = size[:, end] > 1000 * floor[:, end]
+    sound = size[:, end] > min(1, 50 * result.tolerance) * floor[:, end]
     sound[: whole + 1] = False
     if not sound.any():
         sound[whole] = True

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._format.files import RunFolderError
-from .._format.keys import SPECTRUM, parse
+from .._format.keys import SPECTRUM, is_whole_model, parse
 from .._format.reader import RunReader
 from .._format.run import Run
 from ._tables import Block, empty, tabulate
@@ -47,10 +47,12 @@ class Recording:
         self._subjects: dict[str, list[str]] = {}
         for key in reader.keys():  # noqa: SIM118
             source, metric, subject = parse(key)
-            if subject and metric != SPECTRUM:
-                self._subjects.setdefault(f"{source}/{metric}/*", []).append(subject)
-            elif not subject:
+            if subject and metric == SPECTRUM:
+                continue
+            if is_whole_model(key):
                 self._subjects[key] = [""]
+            else:
+                self._subjects.setdefault(f"{source}/{metric}/*", []).append(subject)
         for name in self.subjects(LAYER_NORMS):
             self.parameters.setdefault(name, Parameter())
         self._places = {name: place for place, name in enumerate(self.parameters)}
@@ -61,8 +63,12 @@ class Recording:
         return family in self._subjects
 
     @property
-    def families(self) -> list[str]:
-        return list(self._subjects)
+    def whole_keys(self) -> list[str]:
+        return [family for family, subjects in self._subjects.items() if subjects == [""]]
+
+    @property
+    def subject_families(self) -> list[str]:
+        return [family for family, subjects in self._subjects.items() if subjects != [""]]
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._format.launch import Batch
+from .._format.messages import Batch
 
 BLOCK_VALUES = 1 << 20
 

@@ -54,9 +54,11 @@ def _collapses(history: History, source: str, metric: str) -> Iterator[_Collapse
     else:
         before = np.fmax.accumulate(values, axis=1)
         if source != "param":  # Gradients have low rank at the best of times.
-            fallen = (values <= before / 6) & (values < 2)
+            fallen = (values <= before / 6) & (values < (1.2 if metric == "stable_rank" else 2))
         elif metric == "stable_rank":  # It falls in healthy training too, as a few directions grow.
-            fallen = (values <= before / 10) | ((values <= before / 3) & (values < 1.5))
+            fallen = (values <= before / 3) & (values < 1.2)
+            if not any(f"param/{better}/*" in history.recording for better in ("effective_rank", "rank")):
+                fallen |= (values <= before / 10) | ((values <= before / 4) & (values < 3))
         else:
             fallen = values <= before / 2.5
     for stretch in holding(fallen, 1):

@@ -12,6 +12,7 @@ from .history import ZERO, History
 from .stretches import median, noise
 
 _LEAST_STEPS = 24
+_LEAST_RISE_FROM_ONE_LAYER = log(2)
 _LEAST_RISE = log(3)
 _LEAST_RISE_IF_LEARNING = log(5)
 _LEAST_RISE_THAT_SLOWS = log(10)
@@ -32,6 +33,7 @@ def find(history: History) -> Iterator[Finding]:
         return
     low, high = parts[span[0]].steps, parts[span[1]].steps
 
+    rise = levels[span[1]] - levels[span[0]]
     name = share = lead = None
     if (layers := history.trend(LAYER_NORMS)) is not None:
         before, after = _typical(layers, low), _typical(layers, high)
@@ -41,8 +43,11 @@ def find(history: History) -> Iterator[Finding]:
             rest_before, rest_after = (
                 np.nansum(np.delete(norms, row) ** 2) ** 0.5 for norms in (before, after)
             )
-            if after[row] / before[row] >= 3 * rest_after / rest_before:
-                lead = _lead(layers, row)
+            own = after[row] / before[row]
+            if own >= (3 if rise >= _LEAST_RISE else 8) * rest_after / rest_before:
+                lead = _lead(layers, row, calm=after / before < 2 * rest_after / rest_before)
+    if lead is None and rise < _LEAST_RISE:
+        return
     losses = [_typical(history.series("loss"), steps)[0] for steps in (low, high)]
     learning = losses[1] < 0.9 * losses[0]
     if learning and lead is None and _is_modest(levels[span[0] :]):
@@ -70,9 +75,9 @@ def _slow_rise(levels: np.ndarray) -> tuple[int, int] | None:
     high = int(gains.argmax())
     low = int(levels[: high + 1].argmin())
     rise, increments = gains[high], np.diff(levels[low : high + 1])
-    if len(increments) < 3 or rise - increments.max() < max(rise / 3, log(2)):
+    if len(increments) < 3 or rise - increments.max() < max(rise / 3, log(1.5)):
         return None
-    if rise < max(_LEAST_RISE, 6 * noise(increments)):
+    if rise < max(_LEAST_RISE_FROM_ONE_LAYER, 6 * noise(increments)):
         return None
     # Healthy norms also climb: out of a plateau, and then fall, or in a warm-up, and then stay.
     fell_back = levels[-1] < levels[high] - rise / 3
@@ -95,13 +100,15 @@ def _typical(table: Table, steps: np.ndarray) -> np.ndarray:
     return median(table.values[:, max(0, start - 1) : max(1, end)])
 
 
-def _lead(layers: Table, row: int) -> Table | None:
-    """A layer's log norm less the others'. The trend and the noise that all of them share drop out."""
+def _lead(layers: Table, row: int, calm: np.ndarray) -> Table | None:
+    """A layer's log norm less that of the `calm` layer most like it, so that what they share cancels."""
     logs = np.where(layers.values > 2 * ZERO, np.log(layers.values), np.nan)
-    others = np.delete(logs, row, axis=0)
-    lead = logs[row] - median(others - median(others)[:, None], axis=0)
-    known = np.isfinite(lead)
-    return Table(layers.steps[known], lead[None, known]) if known.sum() >= _LEAST_STEPS else None
+    leads = logs[row] - logs[calm]
+    leads = leads[np.isfinite(leads).sum(axis=1) >= max(_LEAST_STEPS, 0.9 * np.isfinite(logs[row]).sum())]
+    if not len(leads):
+        return None
+    lead = leads[noise(leads).argmin()]
+    return Table(layers.steps, lead[None]).select(np.isfinite(lead))
 
 
 def _onset(table: Table) -> int:

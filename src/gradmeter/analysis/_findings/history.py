@@ -28,7 +28,7 @@ class History:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self._series = {key: [empty(1)] for key in _SERIES}
-        self._rates = [family for family in recording.families if family.startswith("lr/")]
+        self._rates = [key for key in recording.whole_keys if key.startswith("lr/")]
         self._means = {
             family: Means(recording, min(_MOST_BINS, 16 + _MOST_CELLS // len(recording.subjects(family))))
             for family in (*_ARITHMETIC, *_GEOMETRIC)

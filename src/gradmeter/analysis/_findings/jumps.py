@@ -14,7 +14,7 @@ REACH = 64
 SETTLED = 16
 """With fewer steps than this behind it, a run has no usual size yet, and a rise must also fall back."""
 
-_LEAST_RISE = log(3.5)
+_LEAST_RISE = log(4)
 _LEAST_RISE_WITH_LOSS = log(2)
 _LEAST_LOSS_RISE = log(1.25)
 _DEVIATIONS = 5.5

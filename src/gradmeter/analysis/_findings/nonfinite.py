@@ -20,6 +20,7 @@ class _Event:
     parameter: str | None
     rank: int | None
     tensors: int
+    forward: bool
     last_step: int = 0
     last_place: int = 0
     steps: int = 0
@@ -93,16 +94,13 @@ class NonFinite:
             f"Check {batch}, and the forward pass for overflow, log(0) or 0/0."
             if forward
             else f"Check {batch}, and the backward pass{' of that layer' * bool(parameter)} for overflow.",
-            "" if forward else "With float16 loss scaling, an overflow now and then is normal.",
             worker_hint(self._recording) if np.isnan(workers).all() else "",
         ]
-        return _Event(int(step[0]), sentences, advice, parameter, rank, len(names))
+        return _Event(int(step[0]), sentences, advice, parameter, rank, len(names), forward)
 
     def _fate(self, event: _Event) -> str:
         if event.skipped == event.steps:
             return "The step was skipped." if event.steps == 1 else f"All {event.steps:,} steps were skipped."
         if event.steps > 1 and event.last_place == self._seen - 1:
-            return (
-                "The run never recovered: skip=gradmeter.skip.NonFinite() keeps such steps from the weights."
-            )
-        return ""
+            return "The run has not recovered; skip=gradmeter.skip.NonFinite() protects the weights."
+        return "" if event.forward else "With float16 loss scaling, an overflow now and then is normal."

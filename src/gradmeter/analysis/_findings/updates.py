@@ -16,7 +16,9 @@ UNMOVED = "update/zero_fraction/*"
 _FAST, _FAST_FOR_ITS_PEERS = 0.1, 0.01
 _SLOW, _SLOW_FOR_ITS_PEERS = 1e-6, 2e-5
 _LOST_SHARE = 0.5
+_EXTREME = 0.25
 _LEAST = 3
+_LEAST_STEPS = 5
 
 
 def find(history: History) -> Iterator[Finding]:
@@ -60,46 +62,55 @@ def _update_ratios(history: History, rounded: set[str]) -> Iterator[Finding]:
     judged = np.array([history.recording.parameter(n).is_matrix and n not in rounded for n in names])
     if not judged.any():
         return
-    names = [name for name, keep in zip(names, judged) if keep]
-    ratios = np.where(_has_gradient(history, names, table.steps), table.values[judged], np.nan)
+    steps, names = table.steps, [name for name, keep in zip(names, judged) if keep]
+    ratios = np.where(_has_gradient(history, names, steps), table.values[judged], np.nan)
     # A matrix that starts at zero, like LoRA's B, is the sum of its updates: its ratio is near 1/step.
-    from_zero = (abs(ratios[:, :1] - 1) < 1e-5) | (
-        history.aligned("param/norm/*", names, np.zeros(1)) < 2 * ZERO
-    )
-    ratios[from_zero & (ratios * table.steps < 10)] = np.nan
+    sizes = history.aligned("param/norm/*", names, np.array([history.recording.first_step]))
+    from_zero = (abs(ratios[:, :1] - 1) < 1e-5) | (sizes < 2 * ZERO)
+    ratios[from_zero & (ratios * steps < 10)] = np.nan
     peers = median_of_others(ratios)
-    fast = (ratios > _FAST) | ((ratios > _FAST_FOR_ITS_PEERS) & (ratios > 10 * peers))
-    slow = (ratios < _SLOW) | ((ratios < _SLOW_FOR_ITS_PEERS) & (ratios < peers / 100))
-    # Warm-up, decay and convergence make every layer slow, so that counts only if it never was otherwise.
-    slow &= (peers > 10 * ratios) | ~(np.nan_to_num(ratios) >= _SLOW).any(axis=1, keepdims=True)
+    lead = ratios / peers
+    change = lead / _earlier_mean(lead)
 
-    for too_fast, condition in ((True, fast), (False, slow)):
-        least = _LEAST if too_fast else max(_LEAST, len(table.steps) // 5)
-        for group in events(holding(condition, least)):
-            typical = {s.row: float(median(ratios[s.row, s.columns])) for s in group}
-            worst = max(group, key=lambda s: (-s.first, typical[s.row] * (1 if too_fast else -1)))
-            ratio, usual = typical[worst.row], float(median(peers[worst.row, worst.columns]))
-            everywhere = len(group) > max(1, len(names) / 2)
-            whose = "the" if everywhere else "its"
+    fast = (ratios > _FAST) | ((ratios > _FAST_FOR_ITS_PEERS) & ((lead > 10) | ((lead > 5) & (change > 5))))
+    slow = ((ratios < _SLOW_FOR_ITS_PEERS) & (lead < 1 / 100)) | ((lead < 1 / 30) & (change < 1 / 30))
+    # Warm-up, decay and convergence make every layer slow, so that counts only if it never was otherwise.
+    slow |= (ratios < _SLOW) & ~(ratios >= _SLOW).any(axis=1, keepdims=True)
+    # Too high a rate soon inflates the weights and so hides itself: one measurement counts if it is extreme.
+    fast_stretches = [
+        stretch
+        for stretch in holding(fast, 1)
+        if steps[stretch.last] - steps[stretch.first] >= _LEAST_STEPS
+        or ratios[stretch.row, stretch.first] > _EXTREME
+    ]
+    for too_fast, stretches in ((True, fast_stretches), (False, holding(slow, _LEAST + len(steps) // 20))):
+        for group in events(stretches):
+            sign = 1 if too_fast else -1
+            worst = min(group, key=lambda s: (s.first, -sign * median(ratios[s.row, s.columns])))
+            ratio, usual = (float(median(values[worst.row, worst.columns])) for values in (ratios, peers))
+            ratio = ratio if ratio > 2 * ZERO else 0.0
             others = [names[stretch.row] for stretch in group if stretch is not worst]
+            everywhere = len(group) > max(1, len(names) / 2)
             sentences = [
-                f"{names[worst.row]} moved by {ratio if ratio > 2 * ZERO else 0:.2g} of its size a step,",
+                f"{names[worst.row]} moved by {ratio:.2g} of its size a step,",
                 f"{times(ratio / usual)} times as much as other layers."
-                if usual > 2 * ZERO < ratio and not everywhere
+                if ratio and usual > 2 * ZERO and not everywhere
                 else "where about 0.001 is usual.",
                 f"Also too {'fast' if too_fast else 'slow'}: {listed(others)}." if others else "",
-                f"Check whether {whose} learning rate is too {'high' if too_fast else 'low'},",
-                f"and the scale of {whose} initial weights.",
+                f"Check whether {'the' if everywhere else 'its'} learning rate is too",
+                f"{'high' if too_fast else 'low'}, and the scale of the initial weights.",
             ]
-            yield finding(
-                "update_ratio",
-                _span(table.steps, group),
-                sentences,
-                names[worst.row],
-                ratio=ratio if ratio > 2 * ZERO else 0.0,
-                usual_ratio=usual,
-                tensors=len(group),
-            )
+            evidence = {"ratio": ratio, "usual_ratio": usual, "tensors": len(group)}
+            yield finding("update_ratio", _span(steps, group), sentences, names[worst.row], None, **evidence)
+
+
+def _earlier_mean(values: np.ndarray) -> np.ndarray:
+    """For each cell, the geometric mean of those before it in its row, once there are two."""
+    logs = np.log(values)
+    known = np.isfinite(logs)
+    logs = np.where(known, logs, 0)
+    counts = known.cumsum(axis=1) - known
+    return np.where(counts >= 2, np.exp((logs.cumsum(axis=1) - logs) / counts), np.nan)
 
 
 def _has_gradient(history: History, names: list[str], steps: np.ndarray) -> np.ndarray:

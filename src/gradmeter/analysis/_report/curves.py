@@ -21,7 +21,7 @@ CONTEXT = 40
 class Curves:
     def __init__(self, recording: Recording) -> None:
         self._first, self._span = recording.first_step, recording.last_step - recording.first_step + 1
-        self.families = [family for family in recording.families if not family.endswith("/*")]
+        self.families = recording.whole_keys
         self._other_bins = min(_BINS, 4 + _OTHER_BINS // max(1, len(self.families)))
         self._parts = {key: [empty(1)] for key in (*self.families, *_IN_FULL)}
 

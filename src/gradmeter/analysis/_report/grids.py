@@ -26,7 +26,7 @@ _FINE_CELLS = 300_000
 class Grids:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self.families = [family for family in recording.families if family.endswith("/*")]
+        self.families = recording.subject_families
         other_rows = sum(len(recording.subjects(family)) for family in self.families if family not in _MAIN)
         self._bins = {}
         for family in self.families:

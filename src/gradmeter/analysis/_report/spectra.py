@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._format.keys import SPECTRUM, parse
-from ..._format.launch import Batch
+from ..._format.messages import Batch
 from .._recording import Recording
 from .payload import Payload
 
