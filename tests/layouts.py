@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import (
 
 import gradmeter
 
-VOCABULARY, WIDTH, HIDDEN, EXPERTS, BATCH, LENGTH = 53, 6, 10, 3, 24, 4
+VOCABULARY, WIDTH, HIDDEN, EXPERTS, BATCH, LENGTH = 53, 6, 10, 3, 72, 4
 
 
 class Block(nn.Module):

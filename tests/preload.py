@@ -8,7 +8,7 @@ import gradmeter
 
 for name in ("_dynamo", "distributed.checkpoint", "distributed.optim", "distributed.pipelining", "testing"):
     importlib.import_module(f"torch.{name}")
-for name in ("pytest", "hypothesis", "torch.distributed.tensor.parallel"):
+for name in ("pytest", "hypothesis", "torch.distributed.tensor.parallel", "tests.layouts"):
     importlib.import_module(name)
 for name in gradmeter.__all__:
     getattr(gradmeter, name)

@@ -1,13 +1,13 @@
 """Float64 oracles, and small helpers that many tests share."""
 
 import math
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -69,22 +69,22 @@ class _WaitingOperators(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-class _WaitingMethods(TorchFunctionMode):
-    def __init__(self, reads):
-        super().__init__()
-        self.reads = reads
+def _noting(name, reads):
+    original = getattr(torch.Tensor, name)
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        is_list_index = name == "__getitem__" and isinstance(args[1], list)
-        if name in ("tolist", "numpy", "cpu", "__array__") or is_list_index:
-            self.reads.append(name)
-        return function(*args, **(kwargs or {}))
+    def method(self, *args, **kwargs):
+        if name != "__getitem__" or isinstance(args[0], list):
+            reads.append(name)
+        return original(self, *args, **kwargs)
+
+    return mock.patch.object(torch.Tensor, name, method)
 
 
 @contextmanager
 def host_reads():
     """Yields a list of the calls that would have waited for an accelerator."""
     reads = []
-    with _WaitingMethods(reads), _WaitingOperators(reads):
+    with ExitStack() as patches, _WaitingOperators(reads):
+        for name in ("tolist", "numpy", "cpu", "__array__", "__getitem__"):
+            patches.enter_context(_noting(name, reads))
         yield reads

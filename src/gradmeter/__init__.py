@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from . import clip as clip
+    from . import integrations as integrations
     from . import log as log
     from . import skip as skip
     from . import track as track
@@ -17,6 +18,8 @@ if _TYPE_CHECKING:
     from ._norms import clip_grad_norm_ as clip_grad_norm_
     from ._norms import get_total_norm as get_total_norm
     from ._norms import grad_norm as grad_norm
+    from ._workers.adascale import AdaScale as AdaScale
+    from ._workers.correlation import gradient_correlation as gradient_correlation
     from .analysis._findings import diagnose as diagnose
 
 # Names load on first use, so that reading a run does not import torch.
@@ -25,6 +28,8 @@ _HOMES = {
     "clip_grad_norm_": "._norms",
     "get_total_norm": "._norms",
     "matrix_norms": "._matrix",
+    "gradient_correlation": "._workers.correlation",
+    "AdaScale": "._workers.adascale",
     "mark_sharded": "._layout.spread",
     "mark_replicated": "._layout.spread",
     "attach": "._meter",
@@ -32,7 +37,7 @@ _HOMES = {
     "load": "._format.run",
     "diagnose": ".analysis._findings",
 }
-_SUBMODULES = ("clip", "skip", "track", "log")
+_SUBMODULES = ("clip", "skip", "track", "log", "integrations")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 __version__ = "0.1.0"

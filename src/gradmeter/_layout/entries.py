@@ -38,6 +38,8 @@ class Entry:
     spread: Spread
     place: Place
     window: slice | None = None
+    marked: tuple[tuple[int, int, int], ...] = ()
+    """For each `mark_sharded` that `place` has been put through: the axis, this rank's offset, and the size."""
 
     @classmethod
     def of(cls, name: str, module: nn.Module | None, attribute: str, parameter: Tensor) -> "Entry":

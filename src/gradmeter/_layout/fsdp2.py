@@ -1,10 +1,11 @@
 """`fully_shard`'s state, through its private attributes."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 
@@ -28,3 +29,58 @@ def resting_parameters() -> dict[int, Tensor]:
         if not group.is_sharded
         for param in group.fsdp_params
     }
+
+
+class Managed(NamedTuple):
+    """A parameter that `fully_shard` gathers for each pass."""
+
+    group: Any
+    param: Any
+
+    @property
+    def workers(self) -> DeviceMesh:
+        """The ranks whose gradients are averaged."""
+        return getattr(self.param, "mesh_info", self.group.mesh_info).mesh
+
+    @property
+    def gathered_spec(self) -> Any:
+        """How the gathered parameter is still spread, under tensor parallelism; else None."""
+        return getattr(self.param, "_unsharded_dtensor_spec", None) or getattr(self.param, "_tp_spec", None)
+
+    def unreduced_gradient(self) -> Tensor | None:
+        gathered = getattr(self.param, "_unsharded_param", None)
+        kept = self.param.unsharded_accumulated_grad
+        return kept if kept is not None or gathered is None else gathered.grad
+
+    def has_gradient(self) -> bool:
+        found = (self.param.sharded_param.grad, self.unreduced_gradient(), self.group._partial_reduce_output)
+        return any(gradient is not None for gradient in found)
+
+    def when_gathered(self, visit: Callable[[Tensor], None]) -> None:
+        """Calls `visit` with the parameter that backward will see, as soon as there is one.
+
+        It is made by the first forward pass and then kept. Waiting for that costs no collective or memory.
+        """
+        param = self.param
+        if hasattr(param, "_unsharded_param"):
+            visit(param._unsharded_param)
+            return
+        make = param.init_unsharded_param
+
+        def make_and_visit() -> None:
+            vars(param).pop("init_unsharded_param", None)
+            make()
+            visit(param._unsharded_param)
+
+        param.init_unsharded_param = make_and_visit
+
+
+def managed() -> dict[int, Managed]:
+    """By the id of the sharded parameter."""
+    found = {}
+    for group in groups():
+        for param in group.fsdp_params:
+            # Until its first pass, FSDP has not noticed a parameter that `to_empty` put on the module.
+            current = getattr(param._module_info.module, param._module_info.param_name)
+            found[id(current)] = found[id(param.sharded_param)] = Managed(group, param)
+    return found

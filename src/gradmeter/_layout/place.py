@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 Spans = tuple[range, ...]
@@ -89,6 +90,23 @@ class Place:
             found += [(tile, part.view(box.size)[inner.slices]) for tile, inner in self._cut(box)]
             start += count
         return found
+
+    def find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of these positions in the flattened whole the piece holds, and where in its own flattening."""
+        is_held, own = np.full(len(positions), self.numel > 0), np.zeros(len(positions), np.int64)
+        coordinates = np.unravel_index(positions, self.shape) if self.shape and self.numel else ()
+        for spans, size, coordinate in zip(self.spans, self.box, coordinates):
+            inner, start = np.full(len(positions), -1), 0
+            for span in spans:
+                inside = (span.start <= coordinate) & (coordinate < span.stop)
+                inner[inside] = coordinate[inside] - span.start + start
+                start += len(span)
+            is_held &= inner >= 0
+            own = own * size + inner
+        if self.flat is not None:
+            own -= self.flat.start
+            is_held &= (own >= 0) & (own < len(self.flat))
+        return np.flatnonzero(is_held), own[is_held]
 
     def _with(self, dim: int, spans: Spans) -> "Place":
         return replace(self, spans=(*self.spans[:dim], spans, *self.spans[dim + 1 :]))

@@ -33,6 +33,8 @@ class StepHooks:
         self._frame: FrameType | None = None  # Of the `step()` call that is under way.
         self._undo: Callable[[], None] | None = None
         self._calls = 0
+        self.handed_to_scaler: dict[Optimizer, Optimizer] = {}
+        """For each optimizer, itself or the wrapper under which the scaler knows it."""
         self._handles = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
         self._handles += [optimizer.register_step_post_hook(self._after) for optimizer in optimizers]
         if scaler is not None:
@@ -79,16 +81,16 @@ class StepHooks:
 
     def _through_scaler(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         assert self._scaler is not None
-        calls = self._calls
+        calls, inner = self._calls, optimizer
+        while (further := wrapped_by(inner)) is not None:
+            inner = further
+        self.handed_to_scaler[inner] = optimizer
         step = self._scaler_step or type(self._scaler).step.__get__(self._scaler)
         result = step(optimizer, *args, **kwargs)
         # On an overflow the scaler does not call an unfused optimizer at all. That is a step all the same.
-        if self._calls == calls:
-            while optimizer not in self._optimizers and hasattr(optimizer, "optimizer"):
-                optimizer = optimizer.optimizer
-            if optimizer in self._optimizers:
-                self._begin(optimizer)
-                self._finish()
+        if self._calls == calls and inner in self._optimizers:
+            self._begin(inner)
+            self._finish()
         return result
 
     def _begin(self, optimizer: Optimizer) -> None:
@@ -120,10 +122,15 @@ class StepHooks:
         closure = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
         if closure is None:
             return None
-        if self._stepped and self._events.changes_gradients:
-            raise RuntimeError("Give the closure to the first optimizer only: it would undo the clipping")
+        # Lightning gives every optimizer a closure, of which the later ones leave the gradients alone.
+        watched = self._optimizers if self._stepped and self._events.changes_gradients else []
+        held = [x for own in watched for group in own.param_groups for x in group["params"]]
+        before = [(x.grad, None if x.grad is None else x.grad._version) for x in held]
         with torch.enable_grad():
             results = [closure()]
+        for x, (gradient, version) in zip(held, before):
+            if x.grad is not gradient or (gradient is not None and gradient._version != version):
+                raise RuntimeError("Give the closure to the first optimizer only: it would undo the clipping")
 
         def replay() -> Any:
             return results.pop() if results else closure()
@@ -131,6 +138,12 @@ class StepHooks:
         if "closure" in kwargs:
             return args, {**kwargs, "closure": replay}
         return (args[0], replay, *args[2:]), kwargs
+
+
+def wrapped_by(item: Any) -> Any:
+    """The optimizer inside a wrapper such as Accelerate's or AdaScale, or None."""
+    found = (getattr(item, name, None) for name in ("optimizer", "_optimizer"))
+    return next((inner for inner in found if hasattr(inner, "param_groups")), None)
 
 
 def _callers() -> Iterator[FrameType]:

@@ -11,7 +11,7 @@ from .._layout.entries import Entry, Model, find_entries
 from .._plan import Plan
 from .._plan.step import Owner
 from . import loss_scale
-from .hooks import StepHooks
+from .hooks import StepHooks, wrapped_by
 from .source import Events
 
 
@@ -48,7 +48,8 @@ class Optimizers:
         return [held.get(id(entry.parameter)) if entry else None for entry in plan.entries]
 
     def scales(self, plan: Plan, owners: list[Owner | None]) -> Tensor | None:
-        found = [loss_scale.carried_by(optimizer, self.scaler) for optimizer in self._optimizers]
+        handed = self._hooks.handed_to_scaler if self._hooks else {}
+        found = [loss_scale.carried_by(handed.get(own, own), self.scaler) for own in self._optimizers]
         if self.scaler is None and all(scale is None for scale in found):
             return None
         one = torch.ones((), device=plan.device)
@@ -88,9 +89,9 @@ def _unwrap(given: Any) -> tuple[list[Optimizer], Any]:
         inner = item if isinstance(item, list | tuple) else getattr(item, "optimizers", None)
         if isinstance(inner, list | tuple):
             waiting[:0] = inner
-        elif getattr(item, "optimizer", None) is not None and hasattr(item, "param_groups"):
+        elif (inner := wrapped_by(item)) is not None:
             scaler = scaler or getattr(item, "scaler", None)
-            waiting.insert(0, item.optimizer)
+            waiting.insert(0, inner)
         elif isinstance(item, Optimizer):
             found[id(item)] = item
         else:

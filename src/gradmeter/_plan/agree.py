@@ -103,6 +103,7 @@ def _follow_marks(entries: list[Entry]) -> tuple[list[Entry], dict[Entry, int]]:
                 found = [others.get(entry.name) for _, others in everyone]
                 offset, size = (sum(filter(None, part)) for part in (found[: axis.index], found))
                 entry.place = entry.place.within(dim, offset, size)
+                entry.marked += ((dim, offset, size),)
                 piece_counts[entry] = piece_counts[entry] // axis.size * (axis.size - found.count(None))
     if problem:  # Raised last, since other ranks are waiting in the groups still to come.
         raise ValueError(problem)

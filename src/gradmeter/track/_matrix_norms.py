@@ -132,9 +132,8 @@ class _MatrixNorms(Probe):
             spectra = {number: values for number, (_, values) in results.items()}
             for some in exchange_objects({0: spectra}, plan.team, plan.device).values():
                 for number, sigma in some.items():
-                    step.readings.spectra[f"{source}/{SPECTRUM}/{subjects[number]}"] = torch.from_numpy(
-                        values
-                    )
+                    key = f"{source}/{SPECTRUM}/{subjects[number]}"
+                    step.readings.spectra[key] = torch.from_numpy(sigma)
         return subjects, plan.upload(table)
 
 

@@ -142,7 +142,7 @@ def _decoupled_decay(owner: Owner) -> Any:
 
 
 def _keys_of(optimizer: Any) -> set[str]:
-    states = optimizer.state.items()
+    states = ((own, state) for own, state in optimizer.state.items() if isinstance(own, Tensor))
     return {
         key
         for own, state in states
