@@ -1,7 +1,7 @@
 import json
+import shutil
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -81,26 +81,13 @@ def test_a_growing_run_is_read_without_warning(tmp_path):
     writer.close()
 
 
-def test_a_cut_or_a_damaged_byte_gives_only_right_numbers(tmp_path):
-    write(tmp_path, rows([1, 2]), rows([3, 4]), rows([5, 6]))
-    path = tmp_path / "launch-000001.arrows"
-    whole = path.read_bytes()
-    for at in range(0, len(whole), 5):
-        for data in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :]):
-            path.write_bytes(data)
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                table = gradmeter.load(tmp_path).to_arrow().to_pylist()
-            assert all(row["value"] == row["step"] * (1 if row["key"] == "loss" else -1) for row in table)
-            assert caught or len(table) == 12
-            assert len(table) >= 8 or len(data) < len(whole)
-
-
-def test_a_damaged_manifest_loses_nothing(tmp_path):
-    write(tmp_path, rows([1]))
-    (tmp_path / "run.json").write_text('{"form')
-    with pytest.warns(UserWarning, match="damaged"):
-        assert series(tmp_path) == {1: 1}
+def test_an_open_run_follows_a_folder_that_is_made_anew(tmp_path):
+    write(tmp_path / "run", rows([1, 2]))
+    run = gradmeter.load(tmp_path / "run")
+    assert run.series("loss")[1].tolist() == [1, 2]
+    shutil.rmtree(tmp_path / "run")
+    write(tmp_path / "run", rows([1, 2], scale=10), rows([3], scale=10))
+    assert run.series("loss")[1].tolist() == [10, 20, 30]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 from .._format.files import MANIFEST
-from .._format.reader import read_manifest
+from .._format.manifest import read_manifest
+from .._format.writer import reporting_unwritable
 from .table import print_layers
 from .text import read_text
 
@@ -43,11 +44,9 @@ def _unused_folder() -> Path:
 def _writable(folder: Path) -> Path:
     """Fails now, and not after the workers have started."""
     folder = folder.expanduser()
-    try:
+    with reporting_unwritable(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise type(error)(f"The output folder {folder} can't be written: {error.strerror}") from error
     if (folder / MANIFEST).exists():
         read_manifest(folder)
     return folder

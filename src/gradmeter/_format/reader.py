@@ -1,37 +1,16 @@
 """Reads a run folder: its launches, joined into one history."""
 
-import json
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from . import files
-from .launch import Batch, Extent, Launch, require_known_version
+from .launch import Extent, Launch
+from .manifest import read_manifest
+from .messages import Batch
 
 _CACHE_BYTES = 256 << 20
-
-
-def read_manifest(folder: Path) -> files.Description | None:
-    """The contents of `run.json`, or None if it is lost but the launches, which repeat it, are there."""
-    path = folder / files.MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        manifest = None
-    if (
-        isinstance(manifest, dict)
-        and manifest.get("format") == "gradmeter"
-        and isinstance(manifest.get("version"), int)
-    ):
-        require_known_version(manifest["version"], path)
-        return manifest
-    if files.launch_paths(folder):
-        warnings.warn(f"{path} is missing or damaged. The copy in the launch files was read.", stacklevel=2)
-        return None
-    reason = f"its {files.MANIFEST} is not gradmeter's" if path.exists() else f"it has no {files.MANIFEST}"
-    raise files.RunFolderError(f"{folder} is not a gradmeter run folder: {reason}")
 
 
 class RunReader:
@@ -45,7 +24,7 @@ class RunReader:
             raise files.RunFolderError(f"{self.path} is a file, not a gradmeter run folder")
         self._manifest = read_manifest(self.path) if self.path.is_dir() else None
         self._launches: dict[Path, Launch] = {}
-        self._cache: dict[tuple[Path, int], Batch] = {}
+        self._cache: dict[tuple[Path, int, int], Batch] = {}
         self._cached_bytes = 0
         self.refresh()
 
@@ -109,9 +88,9 @@ class RunReader:
 
     def _read(self, launch: Launch, extent: Extent) -> Batch:
         # Reads go from first to last, so evicting old batches would only make every read a miss.
-        if (batch := self._cache.get((launch.path, extent.start))) is None:
+        if (batch := self._cache.get((launch.path, extent.start, extent.crc))) is None:
             batch = launch.read(extent)
             if self._cached_bytes < _CACHE_BYTES:
-                self._cache[launch.path, extent.start] = batch
+                self._cache[launch.path, extent.start, extent.crc] = batch
                 self._cached_bytes += 2 * batch.values.nbytes + batch.offsets.nbytes + 4096
         return batch

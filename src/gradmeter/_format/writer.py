@@ -1,19 +1,22 @@
 """Appends steps to a run folder."""
 
+import errno
 import io
 import json
 import os
-import uuid
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from . import files
-from .reader import read_manifest
+from .manifest import ensure_manifest
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Row(NamedTuple):
@@ -28,100 +31,113 @@ class Row(NamedTuple):
         return dict(zip(self.keys, self.values.tolist()))
 
 
+@contextmanager
+def reporting_unwritable(folder: Path) -> Iterator[None]:
+    """Words an `OSError` in the block as a problem with the run folder."""
+    try:
+        yield
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise type(error)(f"The run folder {folder} can't be written: {reason}") from error
+
+
 class RunWriter:
-    """One launch's file in a run folder. Opening fails at once if the folder can't take it."""
+    """Writes a launch into a run folder. A wrong path fails at once; a full disk, only the writes it hits."""
 
     def __init__(self, folder: Path, description: files.Description) -> None:
-        self._folder = folder
+        from . import messages  # Only now, so that a meter with no run folder does without pyarrow.
+
+        self._folder, self._messages = folder, messages
+        self._file: io.FileIO | None = None
+        self._batches = 0
+        self._first_step: int | None = None
         self._last_step: int | None = None
         self.describe(description)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._write_manifest()
-            if any(map(files.is_in_use, files.launch_paths(folder).values())):
-                warnings.warn(
-                    f"Another job is writing to the run folder {folder}. Each keeps its own file, but this "
-                    "one hides the other's steps from readers. Give each job a folder of its own.",
-                    stacklevel=2,
-                )
-            self._start_launch()
-        except OSError as error:
-            reason = "it is a file" if folder.is_file() else error.strerror
-            raise type(error)(f"The run folder {folder} can't be written: {reason}") from error
+        with reporting_unwritable(folder):
+            try:
+                own = self._open().name
+            except OSError as error:
+                if error.errno in _NO_ROOM:
+                    return
+                raise
+        # Asked once this file is locked, so that of two jobs that start together at least one sees the other.
+        if any(
+            files.is_in_use(path) for path in files.launch_paths(folder).values() if str(path) != str(own)
+        ):
+            warnings.warn(
+                f"Another job is writing to the run folder {folder}. Each keeps its own file, but the later "
+                "one hides the other's steps from readers. Give each job a folder of its own.",
+                stacklevel=2,
+            )
 
     def describe(self, description: files.Description) -> None:
         """Sets the description that goes out with the next batch."""
         self._description = {"format": "gradmeter", "version": files.VERSION, **description}
-        self._described = False
+        self._written_description: files.Description | None = None
 
     def write(self, rows: Sequence[Row]) -> None:
         """Appends the rows. A step that goes back, as after loading a checkpoint, starts a new launch."""
-        start = 0
-        for end, row in enumerate(rows):
-            if self._last_step is not None and row.step <= self._last_step:
-                self._write_batch(rows[start:end])
-                self.close()
-                self._start_launch()
-                start = end
-            self._last_step = row.step
-        self._write_batch(rows[start:])
+        starts = [i for i, row in enumerate(rows) if i == 0 or row.step <= rows[i - 1].step]
+        failure = None
+        for start, end in pairwise([*starts, len(rows)]):
+            if self._last_step is not None and rows[start].step <= self._last_step:
+                with suppress(OSError):  # Only the end marker is lost.
+                    self.close()
+                self._first_step = None
+            if self._first_step is None:
+                self._first_step = rows[start].step
+            self._last_step = rows[end - 1].step
+            try:
+                self._write_batch(rows[start:end], self._first_step)
+            except OSError as error:
+                failure = error
+        if failure:
+            raise failure
 
     def close(self) -> None:
-        with self._file:
-            files.set_in_use(self._file, False)  # A forked child would keep the lock alive.
-            self._append(files.END_OF_STREAM)
+        file, self._file = self._file, None
+        if file:
+            with file:
+                try:
+                    self._append(file, files.END_OF_STREAM)
+                finally:
+                    files.set_in_use(file, False)  # A forked child would keep the lock alive.
 
-    def _write_manifest(self) -> None:
-        manifest = self._folder / files.MANIFEST
-        if manifest.exists():
-            read_manifest(self._folder)  # Refuses another program's folder, and a newer format.
-            return
-        draft = self._folder / f".{uuid.uuid4().hex}.tmp"
-        try:
-            draft.write_text(json.dumps(self._description, indent=1) + "\n", encoding="utf-8")
-            draft.replace(manifest)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def _start_launch(self) -> None:
-        number = max(files.launch_paths(self._folder), default=0) + 1
-        while True:
-            try:
-                self._file = files.launch_path(self._folder, number).open("xb", buffering=0)
-                break
-            except FileExistsError:
-                number += 1
+    def _open(self) -> io.FileIO:
+        ensure_manifest(self._folder, self._description)
+        number = max(files.launch_paths(self._folder), default=0)
+        while self._file is None:
+            number += 1
+            with suppress(FileExistsError):
+                self._file = io.FileIO(files.launch_path(self._folder, number), "x")
         files.set_in_use(self._file, True)
-        self._first_step: int | None = None
-        self._last_step = None
-        self._described = False
-        self._append(files.SCHEMA.serialize().to_pybytes())
+        self._batches, self._written_description = 0, None
+        self._append(self._file, b"")
+        return self._file
 
-    def _write_batch(self, rows: Sequence[Row]) -> None:
-        if not rows:
-            return
-        if self._first_step is None:
-            self._first_step = rows[0].step
-        notes = {b"version": b"%d" % files.VERSION, b"first_step": b"%d" % self._first_step}
-        if not self._described:
-            notes[b"run"] = json.dumps(self._description).encode()
-        self._append(_encode(_to_batch(rows), notes))
-        self._described = True
+    def _write_batch(self, rows: Sequence[Row], first_step: int) -> None:
+        file = self._file or self._open()
+        numbers = {b"version": files.VERSION, b"first_step": first_step, b"batch": self._batches + 1}
+        notes = {name: b"%d" % number for name, number in numbers.items()}
+        if (description := self._description) is not self._written_description:
+            notes[b"run"] = json.dumps(description).encode()
+        self._append(file, self._messages.encode(*_by_key(rows), notes))
+        self._batches, self._written_description = self._batches + 1, description
 
-    def _append(self, data: bytes) -> None:
+    def _append(self, file: io.FileIO, data: bytes) -> None:
         """All of `data` or none, so that a disk that was full for a while leaves a valid stream."""
-        start, rest = self._file.tell(), memoryview(data)
+        start = file.tell()
+        rest = memoryview(data if start else self._messages.HEADER + data)
         try:
             while rest:
-                rest = rest[os.write(self._file.fileno(), rest) :]
+                rest = rest[os.write(file.fileno(), rest) :]
         except OSError:
-            self._file.truncate(start)
-            self._file.seek(start)
+            file.truncate(file.seek(start))
             raise
 
 
-def _to_batch(rows: Sequence[Row]) -> pa.RecordBatch:
-    """Turns a row for each step into a row for each key."""
+def _by_key(rows: Sequence[Row]) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
+    """Turns a row for each step into the keys, offsets, steps and values of a batch."""
     numbers: dict[str, int] = {}
     columns: dict[tuple[str, ...], np.ndarray] = {}
     parts = []
@@ -137,20 +153,5 @@ def _to_batch(rows: Sequence[Row]) -> pa.RecordBatch:
     owner = np.concatenate(owners)
     order = np.argsort(owner, kind="stable")
     offsets = np.searchsorted(owner[order], np.arange(len(numbers) + 1)).astype(np.int32)
-    lists = (
-        np.repeat(np.array(steps, np.int64), list(map(len, owners))),
-        np.concatenate(values, dtype=float),
-    )
-    return pa.record_batch(
-        [pa.array(list(numbers), pa.string()), *(pa.ListArray.from_arrays(offsets, x[order]) for x in lists)],
-        schema=files.SCHEMA,
-    )
-
-
-def _encode(batch: pa.RecordBatch, notes: dict[bytes, bytes]) -> bytes:
-    """The batch's IPC message, without the schema before it and the end marker after it."""
-    stream = io.BytesIO()
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    with pa.ipc.new_stream(stream, files.SCHEMA, options=options) as writer:
-        writer.write_batch(batch, custom_metadata={**notes, b"crc32": files.checksum(batch, notes)})
-    return stream.getvalue()[files.SCHEMA.serialize().size : -len(files.END_OF_STREAM)]
+    every_step = np.repeat(np.array(steps, np.int64), list(map(len, owners)))
+    return list(numbers), offsets, every_step[order], np.concatenate(values, dtype=float)[order]
