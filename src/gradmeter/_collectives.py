@@ -22,7 +22,9 @@ _ALIGNMENT = 16  # Bytes of the widest dtype.
 def travel_device(axis: Axis, device: torch.device) -> torch.device:
     """`device` if the group's backend can send from there, else one that it can: NCCL takes no CPU tensor."""
     kinds = [pair.split(":")[0] for pair in dist.get_backend_config(axis.group).split(",")]
-    return device if device.type in kinds else torch.device(kinds[0])
+    if device.type in kinds:
+        return device
+    return getattr(axis.group, "bound_device_id", None) or torch.device(kinds[0])
 
 
 def sum_over(tables: Sequence[Tensor], axis: Axis) -> list[Tensor]:
@@ -41,7 +43,8 @@ def extremes_over(
     if axis.size == 1 or not (largest or smallest):
         return list(largest), list(smallest)
     # As integers they sort the same way, and no backend can drop a NaN, as gloo's float maximum does.
-    bits = [table.abs().view(torch.int64) for table in (*largest, *smallest)]
+    # The sign is cleared as a bit, because CUDA's float64 `abs` leaves that of a NaN as it is.
+    bits = [table.view(torch.int64) & (2**63 - 1) for table in (*largest, *smallest)]
     split = len(largest)
     merged = _all_reduce([*bits[:split], *(-table for table in bits[split:])], axis, dist.ReduceOp.MAX)
     floats = [table.abs().view(torch.float64) for table in merged]

@@ -8,6 +8,22 @@ from torch import Tensor
 
 from .tables import EMPTY_STATS, combine, upload
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_one_span(tensor: Tensor) -> bool:
+    """Whether the tensor's entries, in some order, are exactly `numel` values from `data_ptr` on."""
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_neg():
+        return False
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
 
 def blocks_of(tensor: Tensor, size: float) -> Iterator[Tensor]:
     """Views of at most `size` entries that cover the tensor."""

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .blocks import is_one_span
 from .choice import fast_kernel
 from .reference import Reference
 from .tables import EMPTY_STATS, move, upload
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Pieces:
@@ -25,7 +24,7 @@ class Pieces:
         kinds = defaultdict(list)
         for row, tensor in enumerate(tensors):
             if tensor is not None and tensor.numel():
-                kinds[tensor.device, tensor.dtype, _is_one_span(tensor)].append(row)
+                kinds[tensor.device, tensor.dtype, is_one_span(tensor)].append(row)
         self._parts: list[tuple[list[int], Reference]] = []
         for (where, dtype, one_span), rows in kinds.items():
             if not (dtype.is_floating_point or dtype.is_complex):
@@ -86,17 +85,3 @@ class Pieces:
         for rows, kernel in self._parts:
             index = np.concatenate([np.arange(bounds[row], bounds[row + 1]) for row in rows])
             yield upload(index, self.device, torch.int64), kernel
-
-
-def _is_one_span(tensor: Tensor) -> bool:
-    """Whether the tensor's entries, in some order, are exactly `numel` values from `data_ptr` on."""
-    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_neg():
-        return False
-    if tensor.is_contiguous():
-        return True
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True

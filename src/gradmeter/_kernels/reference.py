@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .blocks import batches_of, blocks_of, fold, merge_stats
+from .blocks import batches_of, blocks_of, fold, is_one_span, merge_stats
 from .tables import Column, combine
 
 # How many entries a temporary may hold. An accelerator wants few, large launches.
@@ -14,7 +14,10 @@ _DEVICE_BLOCK = 1 << 24
 
 
 class Reference:
-    """Works on non-empty tensors of one dtype and device. Faster kernels override what they can do."""
+    """Works on non-empty tensors of one dtype and device, of which all or none are one span of memory.
+
+    Faster kernels override what they can do.
+    """
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
@@ -27,8 +30,9 @@ class Reference:
             return combine(
                 fold(torch.stack([combine(_wide(x).abs().flatten(), p) for x in blocks]), counts), p
             )
-        # On a CPU, asking for float64 copies the input. Accelerators convert as they read.
-        blocks, counts = self._blocks(self._block if self.device.type == "cpu" else math.inf)
+        # Asking for float64 copies the input, except in CUDA's fused kernel, which takes dense, real tensors.
+        is_fused = self.device.type == "cuda" and not self.dtype.is_complex and is_one_span(self.tensors[0])
+        blocks, counts = self._blocks(math.inf if is_fused else self._block)
         return combine(fold(_foreach_norm(blocks, p), counts), p)
 
     def clamped_norms(self, limits: Tensor) -> Tensor:

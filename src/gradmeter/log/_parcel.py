@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from functools import cached_property
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,30 +25,42 @@ class Parcel:
         by_device: dict[torch.device, list[int]] = {}
         for position, part in enumerate(parts):
             by_device.setdefault(part.device, []).append(position)
-        self._events: list[Any] = []
-        self._arrays: dict[int, np.ndarray] = {}
-        for positions in by_device.values():
+        self._events: list[tuple[int, Any]] = []
+        arrays: dict[int, np.ndarray] = {}
+        for device, positions in by_device.items():
             host, event = start_copy(torch.cat([parts[position].double() for position in positions]))
-            self._events += [event] if event else []
+            self._events += [(device.index, event)] if event else []
             end = 0
             for position in positions:
                 start, end = end, end + len(parts[position])
-                self._arrays[position] = host[start:end]
-        self.size = sum(map(len, self._arrays.values()))
+                arrays[position] = host[start:end]
+        self._contents: list[np.ndarray] | Row = [arrays[position] for position in range(len(parts))]
+        self.size = sum(map(len, arrays.values()))
 
     def has_arrived(self) -> bool:
-        return all(event.query() for event in self._events)
+        for index, event in self._events:
+            with torch.accelerator.device_index(index):  # A sink's thread starts out on device 0.
+                if not event.query():
+                    return False
+        self._events = []
+        return True
 
     def value(self, key: str) -> float | None:
         keys = self.row.keys
         return float(self.row.values[keys.index(key)]) if key in keys else None
 
-    @cached_property
+    @property
     def row(self) -> Row:
-        """Waits for the copies."""
-        while not self.has_arrived():
-            time.sleep(0.001)
-        arrays = (self._arrays[position] for position in range(len(self._arrays)))
+        """Waits for the copies, and then frees their pinned memory for later steps."""
+        # No `cached_property`: before Python 3.12 all parcels would share its lock, and a sink that waited
+        # here for a late step would make the training thread wait for the device.
+        if not isinstance(contents := self._contents, Row):
+            while not self.has_arrived():
+                time.sleep(0.001)
+            contents = self._contents = self._assemble(iter(contents))
+        return contents
+
+    def _assemble(self, arrays: Iterator[np.ndarray]) -> Row:
         keys: list[str] = []
         values = []
         for own, is_masked in self._blocks:
