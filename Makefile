@@ -21,6 +21,19 @@ bench: setup
 
 setup: $(VENV)/.development
 
+# These two run from the checkout, with the torch and Triton that $(PYTHON) has. A missing NumPy goes in build/.
+ON_GPU = PYTHONPATH=src:build/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+.PHONY: test-gpu bench-gpu gpu-numpy
+
+test-gpu: gpu-numpy
+	$(ON_GPU) -m tests.gpu
+
+bench-gpu: gpu-numpy
+	$(ON_GPU) -m benchmarks.gpu
+
+gpu-numpy:
+	@$(ON_GPU) -c "import numpy" 2>/dev/null || $(PYTHON) -m pip install --target build/gpu numpy
+
 # The report's tests need Chromium. Where it can't be installed they skip, or with CI=true fail.
 browser:
 	@command -v chromium >/dev/null || { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo -n); \

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .reference import Reference
 
-_MODULES = {"torch": None, "numba": ".numba_kernel"}
+_MODULES = {"torch": None, "numba": ".numba_kernel", "triton": ".triton_kernel"}
 
 
 class FastKernel(Protocol):
@@ -27,8 +27,13 @@ def fast_kernel(device: torch.device, dtype: torch.dtype) -> FastKernel | None:
     forced = os.environ.get("GRADMETER_KERNEL", "").strip().lower()
     if forced and forced not in _MODULES:
         raise ValueError(f"GRADMETER_KERNEL is {forced!r}; it can be {', '.join(_MODULES)} or unset")
-    kernel = _load(forced or ("numba" if device.type == "cpu" else "torch"))
-    return kernel if kernel and kernel.handles(device, dtype) else None
+    if forced == "torch":
+        return None
+    # Triton is no default until it has passed on a GPU. What a forced kernel can't take goes the usual way.
+    for name in (forced, "numba" if device.type == "cpu" else ""):
+        if name and (kernel := _load(name)) and kernel.handles(device, dtype):
+            return kernel
+    return None
 
 
 @functools.cache
