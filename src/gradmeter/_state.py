@@ -35,8 +35,8 @@ def export(state: State, names: Sequence[str]) -> dict[str, Any]:
     return saved
 
 
-def restore(saved: Any, like: State, names: Sequence[str], owner: str) -> State:
-    """A checked copy of what `export` gave, in the form of `like`."""
+def restore(saved: Any, like: State, names: Sequence[str], owner: str, signed: bool = True) -> State:
+    """A checked copy of what `export` gave, in the form of `like`. Only if `signed` may it be negative."""
     _require_keys(saved, list(like), f"The saved state of {owner}")
     state = {}
     for key, template in like.items():
@@ -45,6 +45,8 @@ def restore(saved: Any, like: State, names: Sequence[str], owner: str) -> State:
             value = torch.stack([_tensor(saved[key][name], template[0], key, owner) for name in names])
         else:
             value = _tensor(saved[key], template, key, owner)
+        if not _is_possible(value, key, signed):
+            raise ValueError(f"The saved {key!r} of {owner} is damaged: it holds an impossible value")
         state[key] = move(value, template.device)
     return state
 
@@ -67,12 +69,21 @@ def _require_keys(saved: Any, keys: Sequence[str], what: str) -> None:
 
 
 def _tensor(value: Any, like: Tensor, key: str, owner: str) -> Tensor:
-    if not isinstance(value, Tensor) or value.shape != like.shape or not value.is_floating_point():
-        found = f"{value.dtype} of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(
-            f"The saved {key!r} of {owner} should be floats of shape {tuple(like.shape)}: {found}"
-        )
-    value = value.detach().to("cpu", torch.float64, copy=True)
-    if not value.isfinite().all() or (key.endswith(("count", "variance")) and (value < 0).any()):
-        raise ValueError(f"The saved {key!r} of {owner} is damaged: it holds an impossible value")
-    return value
+    if type(value) not in (Tensor, torch.nn.Parameter):
+        found = f"a {type(value).__name__}"
+    elif value.layout is not torch.strided or value.is_nested or value.is_meta:
+        found = "a tensor without dense values"
+    elif value.shape != like.shape or not value.is_floating_point():
+        found = f"{value.dtype} of shape {tuple(value.shape)}"
+    else:
+        return value.detach().to("cpu", torch.float64, copy=True)
+    raise ValueError(
+        f"The saved {key!r} of {owner} should be floats of shape {tuple(like.shape)}, not {found}"
+    )
+
+
+def _is_possible(value: Tensor, key: str, signed: bool) -> bool:
+    possible = value.isfinite()
+    if key.endswith("count"):
+        possible &= (value >= 0) & (value == value.round())
+    return bool((possible if signed else possible & (value >= 0)).all())

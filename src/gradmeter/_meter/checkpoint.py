@@ -38,8 +38,9 @@ def load(saved: Any, plan: Plan, control: Control, tracking: Tracking) -> int:
     _require_same(saved, _identity(plan, control))
     # A distributed checkpoint keeps no empty dict, so a part that is absent counts as empty.
     clips, tracks = (_part(saved, name) for name in ("clip", "track"))
+    # A policy's state is made of norms. A negative one would turn gradients around.
     clip_states = [
-        _state.restore(clips.get(str(number), {}), state, share.names, repr(policy))
+        _state.restore(clips.get(str(number), {}), state, share.names, repr(policy), signed=False)
         for number, (policy, share, state) in enumerate(
             zip(control.policies, control.shares, control.clip_states)
         )

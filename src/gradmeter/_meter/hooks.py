@@ -94,6 +94,8 @@ class StepHooks:
         return result
 
     def _begin(self, optimizer: Optimizer) -> None:
+        if len(self._stepped) == len(self._optimizers):  # Ctrl-C came before the last step could close.
+            self._stepped.clear()
         if optimizer in self._stepped:
             waiting = [type(other).__name__ for other in self._optimizers if other not in self._stepped]
             raise RuntimeError(

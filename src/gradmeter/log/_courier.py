@@ -1,6 +1,8 @@
 """One sink's thread and bounded queue, so that a slow or failing sink holds up nothing else."""
 
 import threading
+import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 
@@ -15,49 +17,60 @@ STALL_SECONDS = 10.0
 
 class Courier:
     def __init__(self, sink: Sink) -> None:
-        self.sink = sink
-        self.error: BaseException | None = None
+        self.sink, sink._catch_up = sink, self.flush
+        self.error: str | None = None
         self.failed = self.dropped = 0
         self._queue: deque[Parcel] = deque()
-        self._load = self._in_hand = self._finished = 0
-        self._hurry = self._closing = False
-        self._changed = threading.Condition()
+        self._load = self._in_hand = 0
+        self._hurry = self._closing = self._closed = False
+        self._progress = time.monotonic()
+        # The lock is entered directly: Ctrl-C inside a Condition's own `__enter__` would leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._thread = threading.Thread(target=self._work, name=f"gradmeter-{sink!r}", daemon=True)
         self._thread.start()
 
     def send(self, parcel: Parcel) -> None:
-        with self._changed:
-            self._queue.append(parcel)
+        with self._lock:
+            if not self._queue or self._is_urgent():  # First, so that Ctrl-C can't leave the thread asleep.
+                self._changed.notify_all()
             self._load += parcel.size + _OVERHEAD
+            self._queue.append(parcel)
             while self._load > _CAPACITY and len(self._queue) > 1:
                 self._take()
                 self.dropped += 1
-            if len(self._queue) == 1 or self._is_urgent():
-                self._changed.notify_all()
 
     def flush(self) -> None:
         """Waits until all that was sent is written, for as long as the sink makes progress."""
-        with self._changed:
-            self._hurry = True
-            self._changed.notify_all()
-            while self._queue or self._in_hand:
-                if not self._changed.wait_for(self._has_finished_more(self._finished), STALL_SECONDS):
-                    break
-            self._hurry = False
+        with self._lock:
+            self._hurry, self._progress = True, time.monotonic()
+            try:
+                self._changed.notify_all()
+                self._wait_until(lambda: not (self._queue or self._in_hand))
+            finally:
+                self._hurry = False
 
-    def close(self) -> None:
-        self.flush()
-        with self._changed:
-            is_stuck = bool(self._in_hand)
+    def start_closing(self) -> None:
+        """Has the thread write what is left and close the sink."""
+        with self._lock:
+            self._closing, self._progress = True, time.monotonic()
+            self._changed.notify_all()
+
+    def wait_until_closed(self) -> None:
+        with self._lock:
+            self._wait_until(lambda: self._closed)
+        if self._closed:
+            self._thread.join()
+
+    def give_up(self) -> None:
+        """Counts what is still unwritten as dropped."""
+        with self._lock:
             self.dropped += len(self._queue) + self._in_hand
             self._queue.clear()
-            self._closing = True
-            self._changed.notify_all()
-        if not is_stuck:
-            self._thread.join(STALL_SECONDS)
 
-    def _has_finished_more(self, before: int) -> Callable[[], bool]:
-        return lambda: self._finished > before
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        while not is_done() and (left := self._progress + STALL_SECONDS - time.monotonic()) > 0:
+            self._changed.wait(min(left, 0.25))  # A signal that another thread receives ends no wait.
 
     def _is_urgent(self) -> bool:
         return self._hurry or self._closing or self._load > _CAPACITY // 4
@@ -70,13 +83,17 @@ class Courier:
     def _work(self) -> None:
         while parcels := self._next():
             self._attempt(len(parcels), lambda: self._write(parcels))
-            with self._changed:
-                self._in_hand, self._finished = 0, self._finished + 1
+            parcels.clear()
+            with self._lock:
+                self._in_hand, self._progress = 0, time.monotonic()
                 self._changed.notify_all()
         self._attempt(0, self.sink._close)
+        with self._lock:
+            self._closed = True
+            self._changed.notify_all()
 
     def _next(self) -> list[Parcel]:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._queue or self._closing)
             if self.sink._patience:
                 self._changed.wait_for(self._is_urgent, self.sink._patience)
@@ -91,5 +108,6 @@ class Courier:
         try:
             action()
         except BaseException as error:  # Even a sink that calls exit() must not take the thread with it.
-            self.error = self.error or error.with_traceback(None)
             self.failed += steps
+            if self.error is None:  # As text, since the exception holds frames, and may fail to print.
+                self.error = "".join(traceback.format_exception_only(error)).strip()

@@ -64,19 +64,25 @@ class Delivery:
 
     def close(self) -> None:
         couriers, self._couriers = self._couriers, []
-        for courier in couriers:
-            courier.close()
-            if courier in self._warned:
-                lost = courier.failed + courier.dropped
-                _logger.warning("gradmeter: the sink %r dropped %d steps in all", courier.sink, lost)
-            self._warn_once(courier, "in all")
+        for courier in couriers:  # All at once, so that none waits behind one that is stuck.
+            courier.start_closing()
+        try:
+            for courier in couriers:
+                courier.wait_until_closed()
+        finally:  # Ctrl-C ends the wait, and what that loses is reported too.
+            for courier in couriers:
+                courier.give_up()
+                if courier in self._warned:
+                    lost = courier.failed + courier.dropped
+                    _logger.warning("gradmeter: the sink %r dropped %d steps in all", courier.sink, lost)
+                self._warn_once(courier, "in all")
 
     def _warn_once(self, courier: Courier, when: str) -> None:
         error = courier.error
         if courier in self._warned or not (error or courier.dropped):
             return
         self._warned.add(courier)
-        problem = f"failed ({type(error).__name__}: {error})" if error else "can't keep up"
+        problem = f"failed ({error})" if error else "can't keep up"
         message = (
             f"gradmeter: the sink {courier.sink!r} {problem}, and has dropped "
             f"{courier.failed + courier.dropped} steps {when}. Training and the other sinks go on."
