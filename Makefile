@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.package
 	$(BIN)/gradmeter demo
 
-test: setup browser
+test: setup browser network
 	$(BIN)/pytest
 
 lint: setup
@@ -39,6 +39,11 @@ browser:
 	@command -v chromium >/dev/null || { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo -n); \
 		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq chromium; } || \
 		echo "Chromium was not installed. Put it on PATH to test the report."
+
+# The two-host test needs `ip`, and root. Without them it skips.
+.PHONY: network
+network:
+	@command -v ip >/dev/null || [ "$$(id -u)" != 0 ] || { apt-get update -qq && apt-get install -y -qq iproute2; } || true
 
 $(VENV)/.package: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
