@@ -42,28 +42,30 @@ def write_run(folder, steps, tracked, batch):
 
 
 def measure(*arguments):
-    """Seconds and peak gigabytes of one command, as a process of its own."""
+    """Seconds, seconds of CPU and peak gigabytes of one command, as a process of its own."""
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "gradmeter", *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise RuntimeError(f"gradmeter {arguments[0]} failed")
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak
 
 
 def main(large=False):
     print(f"gradmeter --help: {min(measure('--help')[0] for _ in range(5)):.2f} s (best of 5)\n")
     cases = [(100_000, False, 100), (100_000, True, 100), (100_000, False, 1)]
     if large:  # It needs 3 GB of disk and a few minutes.
-        cases.append((1_000_000, False, 100))
+        cases.insert(1, (1_000_000, False, 100))
     print("| Steps of 300 tensors | Trackers | Steps in a flush | diagnose | report | File |")
     print("|---|---|---|---|---|---|")
     for steps, tracked, batch in cases:
         with tempfile.TemporaryDirectory() as folder:
             write_run(Path(folder), steps, tracked, batch)
             costs = [
-                "{:.1f} s, {:.2f} GB".format(*measure(command, folder)) for command in ("diagnose", "report")
+                "{:.1f} s (CPU {:.1f}), {:.2f} GB".format(*measure(command, folder))
+                for command in ("diagnose", "report")
             ]
             size = (Path(folder) / "report.html").stat().st_size / 1e6
         trackers = "Stats, MatrixNorms" if tracked else "none"

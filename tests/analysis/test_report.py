@@ -104,6 +104,8 @@ def test_the_controls_work(open_report, tmp_path):
     page = report.page
     page.uncheck("#log-norm")
     assert report.plot("norm", "layout")["yaxis"]["type"] == "linear"
+    page.check("#log-loss")
+    assert report.plot("loss", "layout")["yaxis"]["type"] == "log"
     page.select_option("#other-key", "clip/factor")
     assert report.trace("other", "clip/factor")[173] == pytest.approx(sketch["clip/factor"][173])
 

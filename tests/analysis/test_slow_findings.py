@@ -108,7 +108,8 @@ def test_steps_with_no_learning_rate_lose_no_updates(diagnose):
     ("family", "healthy", "collapsed"),
     [
         ("param/effective_rank", 50, 8),
-        ("param/stable_rank", 16, 1.1),
+        ("param/stable_rank", 4, 1.02),
+        ("param/stable_rank", 16, 3),
         ("param/condition_number", 300, np.inf),
         ("grad/effective_rank", 20, 1.2),
     ],
@@ -118,6 +119,12 @@ def test_rank_collapse_shows_in_any_measure_of_rank(diagnose, family, healthy, c
     sketch.add_layers(family, healthy, every=20)
     sketch[f"{family}/{LAYER}"][150:] = sketch[f"{family}/blocks.0.up.bias"][150:] = collapsed
     assert places(diagnose(sketch)) == [("rank_collapse", 160, LAYER, None)]
+
+
+def test_stable_rank_may_fall_gradually(diagnose):
+    sketch = Sketch()
+    sketch.add_layers("param/stable_rank", 1.8 + 30 * np.exp(-np.arange(301) / 20), every=50)
+    assert diagnose(sketch) == []
 
 
 def test_one_expert_can_collapse(diagnose):

@@ -58,7 +58,9 @@ def _collapses(history: History, source: str, metric: str) -> Iterator[_Collapse
         elif metric == "stable_rank":  # It falls in healthy training too, as a few directions grow.
             fallen = (values <= before / 3) & (values < 1.2)
             if not any(f"param/{better}/*" in history.recording for better in ("effective_rank", "rank")):
-                fallen |= (values <= before / 10) | ((values <= before / 4) & (values < 3))
+                # With nothing better, a sudden fall counts, though not the one at the start of training.
+                previous = np.pad(values[:, 1:], ((0, 0), (2, 0)), constant_values=np.nan)[:, :-1]
+                fallen |= values <= np.fmax.accumulate(np.where(values <= previous / 4, previous, 0), 1) / 4
         else:
             fallen = values <= before / 2.5
     for stretch in holding(fallen, 1):

@@ -92,8 +92,9 @@ class Spikes:
         if share is None:
             where = origin and f"{origin[0].upper()}{origin[1:]}."
         else:
-            spread = "" if share >= 0.5 else "Many layers rose; the largest part, "
-            where = f"{spread}{share:.0%} of the rise{spread and ','} is in {name}"
+            where = f"{share:.0%} of the rise is in {name}"
+            if share < 0.5:
+                where = f"The rise is spread over many layers, led by {name} ({share:.0%})"
             where += f", and {origin}." if origin else "."
         sentences = [
             f"{what}.",

@@ -70,14 +70,13 @@ function valueAxis(layout, title, log, traces) {
   const decades = Math.log10(
     values.reduce((a, b) => Math.max(a, b), 0) / values.reduce((a, b) => Math.min(a, b), Infinity),
   );
-  // Plotly's labels between powers of ten are bare digits, so a narrow range reads better on a linear axis.
-  const logarithmic = log && decades > 0.8;
+  const logarithmic = log && decades > 0;
   Object.assign(layout.yaxis, {
     title: { text: label(title), standoff: 8 },
     type: logarithmic ? "log" : "linear",
     tickformat: decades < 0.02 ? ".6~g" : ".3~g",
     range: decades === 0 && !traces[0].y.some((y) => y <= 0) ? [0, 2 * values[0]] : undefined,
-    dtick: logarithmic ? (decades < 2.2 ? "D2" : Math.ceil(decades / 6)) : undefined,
+    dtick: logarithmic && decades > 0.8 ? (decades < 2.2 ? "D2" : Math.ceil(decades / 6)) : undefined,
   });
 }
 
