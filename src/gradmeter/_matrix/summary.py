@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -109,10 +110,8 @@ def _block_size(device: torch.device) -> int:
 
 def _float32_is_true() -> bool:
     """False if float32 products may be rounded to TF32 or bfloat16."""
-    try:
-        return torch.get_float32_matmul_precision() == "highest"
-    except RuntimeError:  # It was set for one backend alone.
-        return False
+    backends: tuple[Any, ...] = torch.backends.cuda, torch.backends.mkldnn
+    return all(backend.matmul.fp32_precision in ("none", "ieee") for backend in backends)
 
 
 def _add_lower_gram(gram: Tensor, block: Tensor) -> None:
