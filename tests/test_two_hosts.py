@@ -1,4 +1,4 @@
-"""torchrun on two hosts: network namespaces joined by a veth pair, each with its own disk at the same path."""
+"""torchrun on two hosts: network namespaces joined by a veth pair, each with a disk of its own."""
 
 import json
 import os
