@@ -5,14 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._collectives import distinct, failing_together
+from .._layout import deepspeed
 from .._layout.axis import Group, as_axis, whole_job
-from .._layout.entries import Model
+from .._layout.entries import Model, chunks_of
 from ..clip._policy import Fixed, Limit, Policy
 from ..log._delivery import Log, as_sinks
 from ..skip import NonFinite
 from ..track._tracker import Tracker
+from .engine import Engine
 from .meter import Meter, Options
 from .optimizers import Optimizers
+from .source import Source
 
 
 def attach(
@@ -32,7 +35,8 @@ def attach(
     Every rank of `group` calls this with the same options, after the model is parallelised.
 
     Args:
-        model: A module; or a list or a `{prefix: module}` dict of this rank's pipeline chunks.
+        model: A module; or a list or a `{prefix: module}` dict of this rank's pipeline chunks; or a
+            DeepSpeed engine, which needs no `optimizer`, and is measured inside `engine.step()`.
         optimizer: An optimizer, a wrapper of one, or a list. There is one norm over all of them.
         clip: A largest norm, a policy of `gradmeter.clip`, or a list of policies over separate parameters.
         skip: A rule of `gradmeter.skip`.
@@ -47,9 +51,9 @@ def attach(
         stages = None if pipeline is None else as_axis(pipeline, "pipeline")
         if stages and not stages.rank_set <= team.rank_set:
             raise ValueError("pipeline has ranks that are not in group")
-        options = Options(_policies(clip), _skip_rule(skip), _trackers(track))
+        options = checked_options(clip, skip, track)
         sinks = as_sinks(log)
-        source = Optimizers(model, optimizer, scaler)
+        source = _source(model, optimizer, options, stages, scaler)
     own = {**options.describe(), "pipeline": stages and stages.size, "scaler": source.scaler is not None}
     (first, _), *others = distinct(own, team)
     for other, indices in others:
@@ -59,6 +63,29 @@ def attach(
             f"{team.ranks[0]} and {other[name]} on rank {team.ranks[indices[0]]}"
         )
     return Meter(source, options, sinks if team.index == 0 else [], team, stages)
+
+
+def checked_options(clip: Any, skip: Any, track: Any) -> Options:
+    return Options(_policies(clip), _skip_rule(skip), _trackers(track))
+
+
+def _source(model: Any, optimizer: Any, options: Options, pipeline: object, scaler: Any) -> Source:
+    if not deepspeed.is_engine(model):
+        chunks = [chunk for _, chunk in chunks_of(model)]
+        if any(map(deepspeed.is_engine, chunks)) or any(map(deepspeed.is_wrapper, _listed(optimizer))):
+            raise TypeError(deepspeed.NEEDS_ENGINE)
+        deepspeed.require_no_zero(parameter for chunk in chunks for parameter in chunk.parameters())
+        return Optimizers(model, optimizer, scaler)
+    for name, given in (("pipeline", pipeline), ("scaler", scaler)):
+        if given is not None:
+            raise ValueError(f"{name}= can't be used with a DeepSpeed engine: leave it out")
+    for name in (type(tracker).__name__ for tracker in options.track):
+        if name in ("Noise", "Correlation"):
+            raise ValueError(
+                f"{name} needs each worker's own gradient, which a DeepSpeed engine does not show. "
+                "Leave it out of track=, or train with DDP or FSDP2."
+            )
+    return Engine(model, optimizer, clips=bool(options.clip))
 
 
 def _listed(given: Any) -> list[Any]:

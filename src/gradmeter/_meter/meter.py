@@ -59,7 +59,8 @@ class Meter:
         self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
         try:
             with failing_together(team):
-                source.connect(Events(self._open, self._close_step, bool(options.clip or options.skip)))
+                changes = bool(options.clip or options.skip)
+                source.connect(Events(self._open, self._close_step, changes, lambda: self._grad_norm))
                 self._delivery.open(sinks, self._describe())
         except BaseException:
             self.close()

@@ -16,6 +16,8 @@ class Events(NamedTuple):
     close: Callable[[], None]
     """To be called once the weights are updated."""
     changes_gradients: bool
+    norm: Callable[[], Tensor | None]
+    """The raw norm of the step that was last opened."""
 
 
 class Source(Protocol):

@@ -12,6 +12,7 @@ from .._collectives import sum_over
 from .._kernels import Pieces
 from .._layout.arguments import Parameters, find_parameters, find_tensors
 from .._layout.axis import Group, as_axis
+from .._layout.deepspeed import require_no_zero
 from .._layout.gradients import Gradients
 from .._layout.spread import Spread
 from .merge import Merge
@@ -105,6 +106,8 @@ class _Measured:
     def of_gradients(cls, given: Parameters, norm_type: float | str, pipeline: Group | None) -> "_Measured":
         parameters, spreads = find_parameters(given)
         _warn_if_empty(parameters, given, pipeline)
+        if parameters and parameters[0].grad is None:
+            require_no_zero(parameters)
         return cls([parameter.grad for parameter in parameters], parameters, spreads, norm_type, pipeline)
 
     def result(self, error_if_nonfinite: bool = False) -> Tensor:
