@@ -16,6 +16,8 @@ class Sink:
 
     _patience = 0.0
     """Seconds for which steps may gather before they are written together."""
+    _catch_up: Callable[[], None] = staticmethod(lambda: None)
+    """Waits, on any thread but the sink's own, until the steps on their way have been written."""
 
     def __init__(self, *, every: int = 1, keys: Globs | None = None) -> None:
         self._every = _checks.count(every, "every")
