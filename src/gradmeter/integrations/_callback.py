@@ -1,0 +1,66 @@
+"""What the trainers' callbacks share: a meter for each training run, which goes on from a checkpoint."""
+
+import inspect
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+from .._format.keys import is_whole_model
+from .._layout.deepspeed import is_engine
+from .._meter import Meter, attach
+from .._meter.attach import checked_options
+from .._meter.engine import clip_turned_off
+from ..log._delivery import as_sinks
+
+FOLDER = "gradmeter"
+"""The default run folder, within the trainer's output folder."""
+
+_OPTIONS = [
+    name for name, found in inspect.signature(attach).parameters.items() if found.kind is found.KEYWORD_ONLY
+]
+
+
+class Metered:
+    meter: Meter | None
+    """None until training starts. When training ends it is closed, and can still be read."""
+
+    def __init__(self, **options: Any) -> None:
+        for name in options.keys() - set(_OPTIONS):
+            raise TypeError(f"GradmeterCallback has no option {name!r}. It takes {', '.join(_OPTIONS)}.")
+        checked_options(options.get("clip"), options.get("skip"), options.get("track", ()))
+        as_sinks(options.get("log"))
+        self.meter, self._options, self._undo = None, options, ExitStack()
+
+    @property
+    def _has_own_clip(self) -> bool:
+        return self._options.get("clip") is not None
+
+    def _start(self, model: Any, optimizer: Any, saved: Any, steps: int, **defaults: Any) -> Meter:
+        """Attaches a meter that has seen `steps` steps. `defaults` are the trainer's own settings."""
+        if is_engine(model):
+            defaults["clip"] = model.gradient_clipping() or defaults.get("clip")
+            self._undo.enter_context(clip_turned_off(model))
+        options = {**defaults, **self._options}
+        if not self._has_own_clip:
+            options["clip"] = defaults.get("clip")
+        self.meter = meter = self._undo.enter_context(attach(model, optimizer, **options))
+        if saved is not None:
+            try:
+                meter.load_state_dict(saved)
+                return meter
+            except ValueError as error:
+                warnings.warn(
+                    f"gradmeter goes on from step {steps} without the state in the checkpoint. {error}",
+                    stacklevel=2,
+                )
+        if steps:
+            meter.load_state_dict({**meter.state_dict(), "step": steps})
+        return meter
+
+    def _stop(self) -> None:
+        self._undo.close()
+
+    def _whole_model_keys(self) -> dict[str, float]:
+        """This waits for the device, so it is for the steps on which the trainer logs, and waits too."""
+        latest = self.meter.latest() if self.meter else {}
+        return {key: value for key, value in latest.items() if is_whole_model(key)}

@@ -1,0 +1,121 @@
+"""The order of events in Hugging Face's `Trainer`.
+
+It clips before any callback runs, and shows callbacks neither the loss nor the checkpoint's folder. So for
+the length of a run a few methods of the one trainer are wrapped, all of them in `_connect`.
+"""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._extras import require
+from .._layout.deepspeed import is_engine
+from .._patches import wrapped
+from ._callback import FOLDER, Metered
+
+require("transformers", "transformers")
+
+from transformers import TrainerCallback  # noqa: E402
+
+_STATE_FILE = "gradmeter.pt"
+
+
+class GradmeterCallback(Metered, TrainerCallback):
+    """Runs a meter in a `Trainer`. It takes the options of `gradmeter.attach`.
+
+    `clip` defaults to `max_grad_norm`, which the trainer then leaves to the meter, and `log` to the folder
+    `gradmeter` in `output_dir`. The meter is `self.meter`.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+        trainer, checkpoint, trial = _running_trainer()
+        self._trainer, self._losses = trainer, list[Tensor]()
+        file = Path(checkpoint, _STATE_FILE) if checkpoint else None
+        try:
+            self._start(
+                trainer.model_wrapped,
+                trainer.optimizer,
+                torch.load(file, weights_only=True) if file and file.is_file() else None,
+                state.global_step,
+                clip=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
+                log=Path(trainer._get_output_dir(trial), FOLDER),
+            )
+            self._connect(trainer)
+        except BaseException:
+            self._stop()
+            raise
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._record_loss()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+
+    def _connect(self, trainer: Any) -> None:
+        for target, name, wrapper in (
+            (trainer.accelerator, "backward", self._backward),
+            (trainer, "_clip_grad_norm", self._leave_gradients),
+            (trainer, "_get_grad_norm", self._unscale),
+            (trainer, "log", self._log),
+            (trainer, "_save_optimizer_and_scheduler", self._save),
+            (trainer, "_run_epoch", self._stop_on_error),
+        ):
+            self._undo.enter_context(wrapped(target, name, wrapper))
+
+    def _backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
+        self._losses.append(loss.detach().double())
+        # Under DeepSpeed the step is taken within the last backward.
+        if self._trainer.accelerator.sync_gradients and is_engine(self._trainer.model_wrapped):
+            self._record_loss()
+        return backward(loss, **kwargs)
+
+    def _record_loss(self) -> None:
+        if self._losses and self.meter:
+            self.meter.record(loss=sum(self._losses))  # The trainer has weighted each by its share.
+            self._losses.clear()
+
+    def _leave_gradients(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def _unscale(self, *_: Any, **__: Any) -> None:
+        """Even with no limit, the trainer's norm multiplies the gradients, which spreads one NaN to all."""
+        if not is_engine(self._trainer.model_wrapped):
+            self._trainer.accelerator.unscale_gradients()
+
+    def _log(self, log: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if "loss" in logs and (found := self._whole_model_keys()):
+            logs = {**logs, "grad_norm": found["grad/norm"]}
+            logs.update({key: value for key, value in found.items() if key not in logs})
+        return log(logs, *args, **kwargs)
+
+    def _save(self, save: Callable[..., Any], output_dir: str) -> Any:
+        result = save(output_dir)
+        if self.meter and self._trainer.args.should_save:
+            torch.save(self.meter.state_dict(), Path(output_dir, _STATE_FILE))
+        return result
+
+    def _stop_on_error(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        except BaseException:
+            self._stop()
+            raise
+
+
+def _running_trainer() -> tuple[Any, str | None, Any]:
+    """The trainer that is calling, the checkpoint that it resumes from, and its search trial."""
+    from transformers import Trainer
+
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        found = frame.f_locals
+        if isinstance(found.get("self"), Trainer) and "resume_from_checkpoint" in found:
+            return found["self"], found["resume_from_checkpoint"], found.get("trial")
+    raise RuntimeError(
+        "GradmeterCallback runs in Trainer.train(). In a loop of your own, use gradmeter.attach."
+    )
