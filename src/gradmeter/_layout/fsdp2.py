@@ -36,6 +36,8 @@ class Managed(NamedTuple):
 
     group: Any
     param: Any
+    is_retied: bool = False
+    """Tied after `fully_shard`, so that each of its modules gathers it and gets part of the gradient."""
 
     @property
     def workers(self) -> DeviceMesh:
@@ -77,10 +79,12 @@ class Managed(NamedTuple):
 
 def managed() -> dict[int, Managed]:
     """By the id of the sharded parameter."""
-    found = {}
+    found: dict[int, Managed] = {}
     for group in groups():
         for param in group.fsdp_params:
             # Until its first pass, FSDP has not noticed a parameter that `to_empty` put on the module.
             current = getattr(param._module_info.module, param._module_info.param_name)
-            found[id(current)] = found[id(param.sharded_param)] = Managed(group, param)
+            earlier = found.get(id(current)) or found.get(id(param.sharded_param))
+            own = Managed(group, param, earlier is not None and earlier.param is not param)
+            found[id(current)] = found[id(param.sharded_param)] = own
     return found

@@ -51,7 +51,7 @@ class Roster:
         self.taps = [None if is_out else tap for tap, is_out in zip(taps, left_out)]
         self.left_out = left_out.tolist()
         if names := [plan.names[row] for row, is_out in zip(rows, left_out) if is_out]:
-            self.warn_of(names, "they are spread over the workers, or tied across stages")
+            self.warn_of(names, "they are spread over workers, or tied across stages or after sharding")
 
     def warn_of(self, names: list[str], reason: str) -> None:
         warnings.warn(
@@ -98,7 +98,7 @@ class Roster:
             place = spread.place(tuple(entry.parameter.shape))
             for dim, offset, size in entry.marked:
                 place = place.within(dim, offset, size)
-            if managed.workers.size() != self.count:
+            if managed.workers.size() != self.count or managed.is_retied:
                 return None
         pipeline = self.plan.pipeline
         is_tied = pipeline is not None and any(axis.crosses(pipeline) for axis in spread.copied)
