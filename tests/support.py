@@ -26,6 +26,16 @@ def holding(**parameters):
     return module
 
 
+class Idle(torch.optim.Optimizer):
+    """Leaves weights and gradients alone, so that a test sees only what the meter did."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"betas": (0.9, 0.95)})
+
+    def step(self):
+        pass
+
+
 def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 

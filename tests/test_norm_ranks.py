@@ -18,7 +18,7 @@ from gradmeter import clip_grad_norm_, get_total_norm, grad_norm, mark_replicate
 from gradmeter._collectives import travel_device
 from gradmeter._layout.axis import Axis
 from tests.ranks import counting_collectives, run_ranks
-from tests.support import close, holding, host_reads, oracle_norm, whole, with_grad
+from tests.support import Idle, close, holding, host_reads, oracle_norm, whole, with_grad
 
 ORDERS = [0.5, 1, 2, 3, math.inf]
 CASES = []
@@ -72,14 +72,6 @@ def check(parameters, wholes, collectives=None, **options):
     with gradmeter.attach(model, optimizer, **options) as meter:
         optimizer.step()
     assert meter.grad_norm.item() == close(oracle_norm(map(torch.as_tensor, wholes)))
-
-
-class Idle(torch.optim.Optimizer):
-    def __init__(self, parameters):
-        super().__init__(parameters, {})
-
-    def step(self):
-        pass
 
 
 @on(2, 3)

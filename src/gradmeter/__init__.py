@@ -1,9 +1,9 @@
 """Exact gradient norms, clipping and diagnostics for PyTorch, on every parallel layout."""
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from . import clip as clip
     from . import integrations as integrations
     from . import log as log

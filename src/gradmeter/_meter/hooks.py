@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +16,7 @@ from .source import Events
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_HOOKED_STEP = Optimizer.profile_hook_step(print).__code__  # torch's wrapper, which runs the hooks.
 _clipped: WeakSet[Optimizer] = WeakSet()
 
 
@@ -30,7 +31,7 @@ class StepHooks:
             _clipped.update(optimizers)
         self._stepped: list[Optimizer] = []
         self._skip: Tensor | bool | None = None
-        self._frame: FrameType | None = None  # Of the `step()` call that is under way.
+        self._depth = 0  # How many `step()` calls are under way, one inside the other.
         self._undo: Callable[[], None] | None = None
         self._calls = 0
         self.handed_to_scaler: dict[Optimizer, Optimizer] = {}
@@ -53,29 +54,32 @@ class StepHooks:
                 vars(self._scaler)["step"] = self._scaler_step
         self._end_call()
 
+    @torch.compiler.disable
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        frames = _callers()
-        frame = next(frames)
-        if self._frame is not None:
-            if self._frame in frames:  # A subclass calling its parent's `step()`, which has the hooks too.
+        if self._depth:
+            if sum(caller is optimizer for caller in _callers(_HOOKED_STEP)) > 1:
+                self._depth += 1  # A subclass is calling its parent's `step()`, which has the hooks too.
                 return None
             self._end_call()  # The last call raised. Its step is given up.
             self._stepped.clear()
         if not self._calls and self._scaler is None and len(self._optimizers) > 1:
-            _require_no_scaler(frames)
+            _require_no_scaler()
         changed = self._run_closure(args, kwargs)
         self._begin(optimizer)
-        self._frame = frame
+        self._depth = 1
         if isinstance(self._skip, Tensor):
             self._undo = gate.flag(optimizer, self._skip)
         elif self._skip:
             self._undo = gate.hide_gradients(optimizer)
         return changed
 
+    @torch.compiler.disable
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if next(_callers()) is self._frame:
+        if self._depth > 1:
+            self._depth -= 1
+        elif self._depth:
             self._end_call()
             self._finish()
 
@@ -117,7 +121,7 @@ class StepHooks:
     def _end_call(self) -> None:
         if self._undo:
             self._undo()
-        self._frame = self._undo = None
+        self._depth, self._undo = 0, None
 
     def _run_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         """Runs the closure now, since it makes the gradients, and hands the optimizer its result."""
@@ -148,20 +152,18 @@ def wrapped_by(item: Any) -> Any:
     return next((inner for inner in found if hasattr(inner, "param_groups")), None)
 
 
-def _callers() -> Iterator[FrameType]:
-    """The frames that led to the calling hook, from torch's wrapper of `step()` outwards."""
+def _callers(method: CodeType) -> Iterator[Any]:
+    """The `self` of each call of that method which is on the stack."""
     frame = inspect.currentframe()
-    frame = frame and frame.f_back and frame.f_back.f_back
     while frame:
-        yield frame
+        if frame.f_code is method:
+            yield frame.f_locals.get("self")
         frame = frame.f_back
 
 
-def _require_no_scaler(frames: Iterator[FrameType]) -> None:
-    for frame in frames:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
-        if isinstance(caller, GradScaler) and caller.is_enabled():
-            raise RuntimeError(
-                "Several optimizers step under a GradScaler, so some gradients would be measured while still "
-                "scaled. Pass it to attach as scaler=."
-            )
+def _require_no_scaler() -> None:
+    if any(scaler.is_enabled() for scaler in _callers(GradScaler.step.__code__)):
+        raise RuntimeError(
+            "Several optimizers step under a GradScaler, so some gradients would be measured while still "
+            "scaled. Pass it to attach as scaler=."
+        )

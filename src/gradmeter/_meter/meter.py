@@ -54,9 +54,10 @@ class Meter:
         self._process: int | None = os.getpid()
         self._make_plan()
         self._watch = Watch(self._plan)
-        atexit.register(self.close)
-        # A process forked by multiprocessing runs these finalizers, and no atexit function.
-        self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+        # A process forked by multiprocessing runs these finalizers, and no atexit function. Neither holds
+        # the meter, so that one which is never closed does not keep its model in memory.
+        self._finalizer = multiprocessing.util.Finalize(None, self._delivery.close, exitpriority=0)
+        atexit.register(self._finalizer)
         try:
             with failing_together(team):
                 changes = bool(options.clip or options.skip)
@@ -104,7 +105,7 @@ class Meter:
         if self._process != os.getpid():  # Closed already, or a forked copy that does not own the files.
             return
         self._process = None
-        atexit.unregister(self.close)
+        atexit.unregister(self._finalizer)
         self._finalizer.cancel()
         self._source.disconnect()
         self._tracking.close()

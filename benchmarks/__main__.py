@@ -1,0 +1,13 @@
+"""Runs the named benchmarks, or all that need no GPU, each in a process of its own."""
+
+import subprocess
+import sys
+
+NAMES = ["norm", "trackers", "workers", "step", "scale", "policies", "long_run", "analysis", "findings"]
+
+if __name__ == "__main__":
+    chosen = sys.argv[1:] or NAMES
+    if unknown := set(chosen) - set(NAMES):
+        sys.exit(f"Unknown benchmark {unknown.pop()!r}. They are: {', '.join(NAMES)}")
+    for name in chosen:
+        subprocess.run([sys.executable, "-c", f"from benchmarks.{name} import main; main()"], check=True)

@@ -1,0 +1,60 @@
+import codecs
+import subprocess
+import sys
+
+import pytest
+
+import gradmeter
+from gradmeter._demo import run_demo
+from gradmeter._demo.text import read_text
+
+TEXT = "Déjà vu: the same words, however they were saved.\n" * 8
+
+
+def test_the_demo_learns_and_finds_its_bad_batch(tmp_path):
+    command = [sys.executable, "-m", "gradmeter", "demo", "--steps", "45"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    for shown in ("Numba kernel", "bad batch at step 30, on rank 1", "blocks.2.down.weight", "report.html"):
+        assert shown in done.stdout
+    run = gradmeter.load(tmp_path / "runs" / "demo")
+    steps, losses = run.series("loss")
+    assert steps.tolist() == list(range(1, 46)) and losses[-1] < 0.6 * losses[0]
+    assert [(found["kind"], found["step"], found["rank"]) for found in gradmeter.diagnose(run)] == [
+        ("spike", 30, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        *(
+            TEXT.encode(name)
+            for name in ("utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+        ),
+        *(TEXT.replace("\n", end).encode() for end in ("\r\n", "\r")),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    ],
+    ids=range(10),
+)
+def test_text_reads_alike_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "text").write_bytes(saved)
+    assert read_text(tmp_path / "text") == TEXT.encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "can't be read"), (b"", "too short"), (bytes(range(256)) * 4, "not a text file")],
+)
+def test_a_bad_text_file_stops_it_before_anything_is_written(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises((OSError, ValueError), match=message):
+        run_demo(5, tmp_path / "run", tmp_path / "text", 2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_output_that_is_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="can't be written"):
+        run_demo(5, tmp_path / "file", None, 2)
