@@ -1,6 +1,7 @@
 """Dense tables of a run's numbers, and how to make them from the reader's ragged batches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -49,7 +50,18 @@ def join(tables: Sequence[Table]) -> Table:
 
 def tabulate(batches: Iterable[Batch], families: Mapping[str, Sequence[str]]) -> Iterator[Block]:
     """Blocks of bounded size, whatever the batches' size. `families` gives the keys of each table's rows."""
-    numbers = {key: number for number, key in enumerate(key for keys in families.values() for key in keys)}
+    chunks = _chunks(batches, [key for keys in families.values() for key in keys])
+    # Decompression releases the GIL, so the next chunk is read while this one is worked on.
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = reader.submit(next, chunks, None)
+            yield _scatter(families, *chunk)
+
+
+def _chunks(batches: Iterable[Batch], wanted: Sequence[str]) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each value of a wanted key: the key's place in `wanted`, the step, and the value."""
+    numbers = {key: number for number, key in enumerate(wanted)}
 
     @lru_cache(maxsize=64)
     def number_keys(keys: tuple[str, ...]) -> np.ndarray:
@@ -63,10 +75,10 @@ def tabulate(batches: Iterable[Batch], families: Mapping[str, Sequence[str]]) ->
         parts.append(part if kept.all() else tuple(array[kept] for array in part))
         size += len(parts[-1][0])
         if size >= BLOCK_VALUES:
-            yield _scatter(families, *map(np.concatenate, zip(*parts)))
+            yield tuple(map(np.concatenate, zip(*parts)))
             parts, size = [], 0
     if size:
-        yield _scatter(families, *map(np.concatenate, zip(*parts)))
+        yield tuple(map(np.concatenate, zip(*parts)))
 
 
 def _scatter(
