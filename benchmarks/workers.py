@@ -60,6 +60,4 @@ def main():
         "Correlation of 124M entries on two ranks", ["Method", "Most extra memory on a rank", "Time"], rows
     )
     errors = np.abs(run_ranks(2, sketch_errors, seconds=900)[0])
-    print(
-        f"\nThe sketch's error over 40 steps: {np.sqrt(np.mean(errors**2)):.4f} rms, {errors.max():.4f} at most."
-    )
+    print(f"\nThe sketch's error: {np.sqrt(np.mean(errors**2)):.4f} rms, {errors.max():.4f} at most.")

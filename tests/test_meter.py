@@ -228,9 +228,12 @@ def test_bad_options_are_named_and_leave_no_hook(options, error, message):
 
 def test_closing_removes_every_hook():
     model, scaler = pair(), torch.amp.GradScaler("cpu")
-    with attach(model, optimizer := sgd(model.parameters()), clip=1, scaler=scaler) as meter:
-        with pytest.raises(RuntimeError, match="Another meter"):
-            attach(model, optimizer, clip=1)
+    optimizer = sgd(model.parameters())
+    with (
+        attach(model, optimizer, clip=1, scaler=scaler) as meter,
+        pytest.raises(RuntimeError, match="Another"),
+    ):
+        attach(model, optimizer, clip=1)
     meter.close()
     optimizer.step()
     assert (model.a.item(), meter.step, "step" in vars(scaler)) == (-3, 0, False)

@@ -243,14 +243,14 @@ def test_gradient_statistics_and_norms_come_from_one_read(monkeypatch):
 
 
 def test_unknown_names_list_the_valid_ones():
-    with pytest.raises(ValueError, match="'spectral'.*spectral_norm"):
+    with pytest.raises(ValueError, match=r"'spectral'.*spectral_norm"):
         track.MatrixNorms(["rank", "spectral"])
-    with pytest.raises(ValueError, match="'gradients'.*update_no_decay"):
+    with pytest.raises(ValueError, match=r"'gradients'.*update_no_decay"):
         track.Stats("gradients")
     model = holding(w=with_grad([1.0]))
     attach(model, optimizer := Idle([model.w]), track=track.Stats("moment"))
     optimizer.state[model.w]["momentum"] = torch.ones(1)
-    with pytest.raises(ValueError, match="'moment'.*state: momentum"):
+    with pytest.raises(ValueError, match=r"'moment'.*state: momentum"):
         optimizer.step()
 
 

@@ -37,7 +37,7 @@ def train(steps: int, folder: Path, text: torch.Tensor, device: torch.device) ->
     kernel = "Numba" if device.type == "cpu" and fast_kernel(device, torch.float32) else "torch"
     console.print(
         f"Training a transformer of {size:,} parameters on {len(text):,} bytes of text.\n"
-        f"FSDP2 on {workers} {device.type.upper()} worker{'s' * (workers > 1)}, with gradmeter's {kernel} kernel."
+        f"FSDP2 on {workers} {device.type.upper()} worker{'s' * (workers > 1)}, with the {kernel} kernel."
     )
     bad_step = steps * 2 // 3 if steps >= _LEAST_STEPS_FOR_A_FAULT else None
     if bad_step:

@@ -69,7 +69,7 @@ class Meter:
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's unclipped norm over all parameter groups, as a 0-d tensor; None before the first."""
+        """The last step's unclipped norm over all parameter groups, a 0-d tensor; None before the first."""
         return self._grad_norm
 
     @property

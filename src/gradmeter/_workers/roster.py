@@ -74,7 +74,7 @@ class Roster:
         own, index = team.ranks[team.index], 0
         for axis in axes or ():
             index = index * axis.size + axis.index
-        # With no data-parallel wrapper in sight, ranks are separate workers unless a mesh or pipeline joins them.
+        # With no DDP or FSDP2 in sight, ranks are separate workers unless a mesh or pipeline joins them.
         meshes = {entry.spread.mesh for entry in plan.known if entry.spread.mesh and entry.spread.is_member}
         lowest = min([own, *(int(mesh.mesh.min()) for mesh in meshes)])
         lowest = min(gather(lowest, plan.pipeline)) if plan.pipeline else lowest

@@ -24,7 +24,7 @@ def _signs(device: torch.device) -> Tensor:
 
 
 class Sketch:
-    """A count sketch: entry i is added to slot i mod SIZE with a random sign. Up to SIZE entries, it is exact."""
+    """Adds entry i to slot i mod SIZE with a random sign. Up to SIZE entries, it is exact."""
 
     def __init__(self, device: torch.device) -> None:
         # Twice as long, so that a stretch which wraps round is still one slice.

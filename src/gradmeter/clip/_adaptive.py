@@ -102,7 +102,7 @@ class ZClip(Rescaling):
 
 
 class Percentile(Rescaling):
-    """Clips to a percentile of the last `window` raw norms (AutoClip, Seetharaman et al., arXiv:2007.14469)."""
+    """Clips to a percentile of the last `window` raw norms (AutoClip, arXiv:2007.14469)."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ from ._tracker import Probe, Run, Setup, Tables, Tracker, ratio
 
 
 class Correlation(Tracker):
-    """The workers' mean correlation and cosine, each one's agreement with the rest, and `grad/cosine_previous`."""
+    """The workers' mean correlation and cosine, each one's agreement, and `grad/cosine_previous`."""
 
     def __init__(self, every: int = 100, *, match: Globs | None = None, exclude: Globs | None = None) -> None:
         super().__init__(every, match, exclude)

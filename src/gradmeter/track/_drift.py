@@ -20,7 +20,7 @@ _ODD = 0x2545F4914F6CDD1D
 
 
 class Drift(Tracker):
-    """Compares checksums of the weights and raw gradients among copies. A measured step waits for the device."""
+    """Compares checksums of the weights and raw gradients among copies. It waits for the device."""
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ from ._tracker import Probe, Run, Setup, Tables, Tracker
 
 
 class MatrixNorms(Tracker):
-    """The `metrics` of each parameter's matrix, for each source in `of`. A measured step waits for the device.
+    """The `metrics` of each parameter's matrix, for each source in `of`. It waits for the device.
 
     Args:
         spectrum: Whether to keep all singular values, for `run.spectrum`.

@@ -95,7 +95,7 @@ def keep_old_weights(step: Step, rows: Sequence[int]) -> None:
 
 
 def read(step: Step, source: str, row: int, had_gradient: bool) -> Lazy | None:
-    """This rank's piece, if it has one, of a parameter that is being trained. `grad` comes before the step."""
+    """This rank's piece, if any, of a parameter that is being trained. `grad` comes before the step."""
     entry, owner = step.plan.entries[row], step.owners[row]
     assert entry and owner
     if source == "grad":
