@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import device_mesh
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -18,7 +19,9 @@ def local(tensor: Tensor) -> Tensor:
 
 def root_size(mesh: DeviceMesh) -> int:
     """The number of ranks in the mesh that this one was sliced from."""
-    return (getattr(mesh, "_root_mesh", None) or mesh).size()
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh().size()
+    return device_mesh._mesh_resources.get_root_mesh(mesh).size()  # torch 2.9 keeps them in a table.
 
 
 def shard_dim(placement: Placement) -> int | None:
