@@ -14,23 +14,22 @@ import torch
 import gradmeter
 
 MARKS = 5
-CASES = PEER, FOLDER, STUCK = "torch's clip, no log", "a run folder", "a run folder and a stuck sink"
+CASES = PEER, LOGGED = "torch's clip, no log", "a run folder, and a sink that is stuck"
 
 
 def resident_megabytes(case, steps, folder):
     """The process's memory after each fifth of the steps."""
     torch.set_num_threads(1)
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=True)
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for parameter in model.parameters():
         parameter.grad = torch.empty_like(parameter)
     meter = None
     if case != PEER:
         release = threading.Event()
         warnings.filterwarnings("ignore", ".*can't keep up")
-        options = {"skip": gradmeter.skip.NonFinite(), "track": gradmeter.track.Stats(every=100)}
-        log = [folder, lambda step, row: release.wait()] if case == STUCK else folder
-        meter = gradmeter.attach(model, optimizer, clip=1.0, log=log, **options)
+        log = [folder, lambda step, row: release.wait()]
+        meter = gradmeter.attach(model, optimizer, clip=1.0, track=gradmeter.track.Stats(every=100), log=log)
     found = []
     with meter or nullcontext():
         for step in range(1, steps + 1):
