@@ -49,7 +49,7 @@ def build(ranks, layers, kinds):
         piece = torch.randn((1, 2, 4) if "experts" in name else (1,) if "norm" in name else (2, 4))
         where = (sparse, [Shard(1), Shard(0)]) if "experts" in name else (dense, [Shard(0)])
         model[name] = nn.Parameter(DTensor.from_local(piece, *where))
-        model[name].grad = torch.randn_like(model[name].detach())
+        model[name].grad = model[name].detach().clone()
     return model
 
 
@@ -64,7 +64,7 @@ def row_for(name, ranks, layers, kinds):
     model = build(ranks, layers, kinds)
     parameters = list(model.parameters())
     optimizer, start = Idle(parameters), time.perf_counter()
-    with gradmeter.attach(model, optimizer, clip=1e-3, skip=None):
+    with gradmeter.attach(model, optimizer, clip=1e-3):
         set_up = time.perf_counter() - start
         calls = {"ours": lambda: gradmeter.clip_grad_norm_(parameters, 1e-3), "step": optimizer.step}
         if kinds is DENSE:  # torch's clip raises on more than one mesh.

@@ -12,8 +12,8 @@ from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need a trainer or a tracker's service around them. tests/integrations runs them.
-WITH_TRAINERS = ("trainers.md", "sinks.md", "moving.md")
+# These need a trainer or a tracker's service around them. tests/integrations/test_docs.py runs them.
+WITH_TRAINERS = ("trainers.md", "sinks.md")
 
 
 def blocks_of(page):

@@ -24,13 +24,15 @@ class Pieces:
         kinds = defaultdict(list)
         for row, tensor in enumerate(tensors):
             if tensor is not None and tensor.numel():
-                kinds[tensor.device, tensor.dtype, is_one_span(tensor)].append(row)
+                # `is_cpu` is much quicker to get and to hash than `device`.
+                kinds[tensor.is_cpu or tensor.device, tensor.dtype, is_one_span(tensor)].append(row)
         self._parts: list[tuple[list[int], Reference]] = []
-        for (where, dtype, one_span), rows in kinds.items():
+        for (_, dtype, one_span), rows in kinds.items():
+            own: list[Tensor] = [tensors[row] for row in rows]  # type: ignore[misc]
             if not (dtype.is_floating_point or dtype.is_complex):
                 raise TypeError(f"A norm needs floating-point or complex tensors, but one is {dtype}")
-            kernel = (fast_kernel(where, dtype) if one_span else None) or Reference
-            self._parts.append((rows, kernel([tensors[row] for row in rows])))  # type: ignore[misc]
+            kernel = (fast_kernel(own[0].device, dtype) if one_span else None) or Reference
+            self._parts.append((rows, kernel(own)))
 
     def norms(self, p: float = 2.0) -> Tensor:
         return self._gather(lambda rows, kernel: kernel.norms(p), [0.0])[:, 0]

@@ -65,6 +65,8 @@ def _own_gradients(parameters: list[Tensor], spreads: list) -> list[Tensor]:
     managed, gradients = fsdp2.managed(), []
     for parameter, spread in zip(parameters, spreads):
         own = managed.get(id(parameter))
+        if own and own.is_retied:
+            raise ValueError("A weight was tied after fully_shard, so it has no one gradient. Leave it out.")
         gradient = own.unreduced_gradient() if own else parameter.grad
         if own and gradient is None and parameter.grad is not None:
             raise ValueError(

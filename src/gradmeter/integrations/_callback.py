@@ -8,7 +8,7 @@ from typing import Any
 from .._format.keys import is_whole_model
 from .._layout.deepspeed import is_engine
 from .._meter import Meter, attach
-from .._meter.attach import checked_options
+from .._meter.attaching import checked_options
 from .._meter.engine import clip_turned_off
 from ..log._delivery import as_sinks
 
