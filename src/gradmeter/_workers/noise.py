@@ -98,7 +98,9 @@ class SquaredNorms(Listener):
         # Entries that are zero, not finite, or cancel down to rounding errors say nothing about the factor.
         is_clear = counted & (own > 0) & (own < math.inf) & (agreed * own > 0.999 * found)
         # Most parameters share a factor, which is found most precisely from all of them together.
-        is_usual = is_clear & ((own / own.where(is_clear, math.nan).nanmedian() - 1).abs() < 0.02)
+        ordered = own.where(is_clear, math.inf).sort().values  # `nanmedian` would wait for a GPU.
+        median = ordered.gather(0, is_clear.sum()[None] // 2)
+        is_usual = is_clear & ((own / median - 1).abs() < 0.02)
         usual = agreed.where(is_usual, 0.0).sum() / expected.where(is_usual, 0.0).sum()
         self._usual_factor = torch.where(is_usual.any(), usual * loss_scale, self._usual_factor)
         return own.where(is_clear & ~is_usual, self._usual_factor / loss_scale)
