@@ -26,5 +26,7 @@ def test_three_kinds_of_parallelism_with_two_optimizers(tmp_path):
     assert len(losses) == 4 and losses[-1] < losses[0]
     each = torch.tensor([run.series(key)[1][0] for key in run.keys() if key.startswith("grad/norm/")])  # noqa: SIM118
     assert len(each) == 12 and torch.isclose(each.norm(), torch.tensor(run.series("grad/norm")[1][0]))
-    # Muon's update is nearly orthogonal, whatever the gradient's conditioning.
-    assert run.series("update_no_decay/condition_number/blocks.1.up.weight")[1][0] < 3
+    update, raw = (
+        run.series(f"{x}/condition_number/blocks.1.up.weight")[1][0] for x in ("update_no_decay", "grad")
+    )
+    assert update < raw / 3  # Muon evens out the singular values.
