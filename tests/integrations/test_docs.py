@@ -36,9 +36,17 @@ def taken_for_granted():
     module.model, pairs = Regression(2, 1), list(zip(torch.randn(8, 2), torch.randn(8, 1)))
     arguments = transformers.TrainingArguments("trainer", use_cpu=True, max_steps=2, report_to=[])
     return {
-        **{"gradmeter": gradmeter, "nn": nn, "L": lightning, "deepspeed": deepspeed, "wandb": wandb},
-        **{"mlflow": mlflow, "Trainer": transformers.Trainer, "arguments": arguments, "module": module},
-        **{"model": model, "optimizer": torch.optim.SGD(model.parameters())},
+        "gradmeter": gradmeter,
+        "nn": nn,
+        "L": lightning,
+        "deepspeed": deepspeed,
+        "wandb": wandb,
+        "mlflow": mlflow,
+        "Trainer": transformers.Trainer,
+        "arguments": arguments,
+        "module": module,
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters()),
         "accelerator": accelerate.Accelerator(cpu=True),
         "config": config_of("zero2-fp32", pieces=1),
         "data": torch.utils.data.DataLoader(pairs, batch_size=4),

@@ -39,7 +39,7 @@ class Entry:
     place: Place
     window: slice | None = None
     marked: tuple[tuple[int, int, int], ...] = ()
-    """For each `mark_sharded` that `place` has been put through: the axis, this rank's offset, and the size."""
+    """For each `mark_sharded` that has moved `place`: the axis, this rank's offset, and the whole size."""
 
     @classmethod
     def of(cls, name: str, module: nn.Module | None, attribute: str, parameter: Tensor) -> "Entry":

@@ -92,7 +92,7 @@ class Place:
         return found
 
     def find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of these positions in the flattened whole the piece holds, and where in its own flattening."""
+        """Which of these positions in the flattened whole the piece holds, and where, when flattened."""
         is_held, own = np.full(len(positions), self.numel > 0), np.zeros(len(positions), np.int64)
         coordinates = np.unravel_index(positions, self.shape) if self.shape and self.numel else ()
         for spans, size, coordinate in zip(self.spans, self.box, coordinates):
