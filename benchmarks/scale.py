@@ -67,12 +67,13 @@ def row_for(name, ranks, layers, kinds):
     with gradmeter.attach(model, optimizer, clip=1e-3):
         set_up = time.perf_counter() - start
         calls = {"ours": lambda: gradmeter.clip_grad_norm_(parameters, 1e-3), "step": optimizer.step}
-        if kinds is DENSE:  # torch's clip raises on more than one mesh.
+        # torch's clip raises on more than one mesh, and takes minutes to start on ten thousand tensors.
+        if kinds is DENSE and len(parameters) < 2000:
             calls["torch"] = lambda: nn.utils.clip_grad_norm_(parameters, 1e-3)
         times = side_by_side(calls, rounds=21, pause=0)
         counts = [" / ".join(f"{x:,}" for x in counted(calls[which])) for which in ("ours", "step")]
     dist.destroy_process_group()
-    peer = f"{times['torch'] * 1e3:.1f} ms" if "torch" in times else "raises"
+    peer = f"{times['torch'] * 1e3:.1f} ms" if "torch" in times else ""
     ours, step = (f"{times[which] * 1e3:.1f} ms" for which in ("ours", "step"))
     return (
         name,
