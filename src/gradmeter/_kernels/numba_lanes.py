@@ -17,6 +17,7 @@ STEP = 2 * _LANES * _STREAMS
 """Entries taken in one turn of the loop."""
 
 _CACHE_LINE = 64
+_PREFETCH_BYTES = 768
 _INT32 = llvm.IntType(32)
 _DOUBLES, _FLOATS, _HALVES, _WORDS = (
     llvm.VectorType(kind, _LANES) for kind in (llvm.DoubleType(), llvm.FloatType(), llvm.HalfType(), _INT32)
@@ -37,7 +38,7 @@ def lane_squares(typing: Any, x: Any) -> Any:
         total = cgutils.alloca_once_value(ir, _DOUBLES(0.0))
         index = array.nitems.type
         steps = ir.sdiv(array.nitems, index(STEP))
-        ahead = ir.mul(array.nitems, index(x.dtype.bitwidth // 8))
+        ahead = index(_PREFETCH_BYTES)
         with cgutils.for_range(ir, steps) as loop:
             vectors = []
             for stream in range(_STREAMS):
@@ -84,9 +85,9 @@ def _pairwise(ir: Any, terms: list[Any], flags: tuple[str, ...] = ()) -> Any:
 
 
 def _prefetch(ir: Any, start: Any, ahead: Any, size: int) -> None:
-    """Asks for `size` bytes of the next block, which the CPU's own prefetcher does not do across pages."""
+    """Asks for `size` bytes further on, which the CPU's own prefetcher does not do across pages."""
     kind = llvm.FunctionType(llvm.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
     prefetch = cgutils.get_or_insert_function(ir.module, kind, "llvm.prefetch.p0")
     for offset in range(0, size, _CACHE_LINE):
         line = ir.gep(ir.bitcast(start, cgutils.voidptr_t), [ir.add(ahead, ahead.type(offset))])
-        ir.call(prefetch, [line, _INT32(0), _INT32(2), _INT32(1)])
+        ir.call(prefetch, [line, _INT32(0), _INT32(3), _INT32(1)])

@@ -19,7 +19,7 @@ from .numba_bits import claim, magnitude, native, rounded, span, value
 from .numba_lanes import STEP, lane_squares
 
 CHUNK = 1 << 17
-_BLOCK = 1 << 12  # Stays in the first-level cache while `stats` goes over it more than once.
+_BLOCK = 1 << 15  # Stays in the second-level cache while `stats` goes over it more than once.
 
 # Numba's cache notices changes to this file alone, so the helpers' code is made part of each cached name.
 _HELPERS = zlib.crc32((inspect.getsource(numba_bits) + inspect.getsource(numba_lanes)).encode())

@@ -1,5 +1,7 @@
 """Singular values from a batch of Gram matrices, of which only the lower triangles are filled."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -41,18 +43,34 @@ def top_value(grams: Tensor) -> np.ndarray:
         diagonal.append(overlaps[:, 0, -1].real)
         off_diagonal.append(length)
         if done % _CHECK_EVERY == 0 or done == limit:
-            estimates, residuals = _ritz(*(torch.stack(x, 1).cpu().numpy() for x in (diagonal, off_diagonal)))
+            rows = zip(*(torch.stack(x, 1).tolist() for x in (diagonal, off_diagonal)))
+            estimates, residuals = np.array([_ritz(*row) for row in rows]).T
             if (residuals <= _RESIDUAL * estimates).all():
                 break
     # Should it stop short, hundreds of iterations have still brought the value itself within 1e-4.
     return np.sqrt(estimates * unit.cpu().numpy())[:, None]
 
 
-def _ritz(diagonal: np.ndarray, off_diagonal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The tridiagonal matrices' largest eigenvalues, and bounds on their distance from true ones."""
-    count, size = diagonal.shape
-    matrices, index = np.zeros((count, size, size)), np.arange(size)
-    matrices[:, index, index] = diagonal
-    matrices[:, index[1:], index[:-1]] = off_diagonal[:, :-1]
-    values, vectors = np.linalg.eigh(matrices)
-    return values[:, -1], np.abs(off_diagonal[:, -1] * vectors[:, -1, -1])
+def _ritz(diagonal: list[float], off_diagonal: list[float]) -> tuple[float, float]:
+    """A tridiagonal matrix's largest eigenvalue, and a bound on its distance from a true one.
+
+    This is plain Python because NumPy's solver wakes threads that then spin against torch's.
+    """
+    if 0 in off_diagonal:
+        size = off_diagonal.index(0) + 1
+        diagonal, off_diagonal = diagonal[:size], off_diagonal[:size]
+    before = [0.0, *off_diagonal[:-1]]
+    low, high = max(diagonal), max(diagonal) + 2 * max(before)
+    for _ in range(44):  # A number is above every eigenvalue if all pivots of its difference are positive.
+        middle, pivot = (low + high) / 2, 1.0
+        for entry, link in zip(diagonal, before):
+            if (pivot := middle - entry - link * link / pivot) <= 0:
+                break
+        low, high = (low, middle) if pivot > 0 else (middle, high)
+    # The eigenvector, from its last entry upwards, which is the direction in which it grows.
+    current, pushed, length = 1.0, 0.0, 1.0
+    for entry, link in zip(diagonal[:0:-1], before[:0:-1]):
+        current, pushed = ((high - entry) * current - pushed) / link, link * current
+        if (length := math.hypot(length, current)) > 1e30:
+            break
+    return high, off_diagonal[-1] / length

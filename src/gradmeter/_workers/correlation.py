@@ -15,7 +15,7 @@ from .._layout.axis import Group, as_axis, whole_job
 from .._norms import result_dtype
 from .sketch import as_real
 
-_CHUNK = 1 << 19
+_CHUNK = 1 << 18
 
 
 def mean_over_pairs(total: Tensor, count: Tensor) -> Tensor:
