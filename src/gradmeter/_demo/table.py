@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from .._format.run import load
 
@@ -14,8 +14,8 @@ def print_layers(folder: Path) -> None:
     run, console = load(folder), Console(highlight=False)
     steps, losses = run.series("loss")
     console.print(f"\nThe loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {steps[-1]} steps.")
-    table = Table("Layer", box=box.SIMPLE_HEAD)
-    for heading in ("Gradient norm\nmedian", "\nlargest", "\nlast", "Update ÷\nweights", "Stable\nrank"):
+    table = Table(Column("Layer", no_wrap=True), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("Median\nnorm", "Largest\nnorm", "Last\nnorm", "Update ÷\nweights", "Stable\nrank"):
         table.add_column(heading, justify="right")
     every_key = run.keys()
     for subject in [
@@ -30,4 +30,4 @@ def print_layers(folder: Path) -> None:
         cells = [f"{value:.4f}" for value in (np.median(norms), norms.max(), norms[-1])]
         cells += ["" if value is None else format(value, form) for value, form in zip(last, (".1e", ".1f"))]
         table.add_row(subject[1:] or "whole model", *cells, style=None if subject else "bold")
-    console.print(table)
+    console.print("The layers' gradient norms, and their last measured update and rank:\n", table, sep="")
