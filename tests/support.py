@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -79,12 +80,24 @@ class _WaitingOperators(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+class _ListIndexing(TorchFunctionMode):
+    """A mode, because patching `__getitem__` would make torch take every tensor for a sequence ever after."""
+
+    def __init__(self, reads):
+        super().__init__()
+        self.reads = reads
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") == "__getitem__" and isinstance(args[1], list):
+            self.reads.append("list index")
+        return function(*args, **(kwargs or {}))
+
+
 def _noting(name, reads):
     original = getattr(torch.Tensor, name)
 
     def method(self, *args, **kwargs):
-        if name != "__getitem__" or isinstance(args[0], list):
-            reads.append(name)
+        reads.append(name)
         return original(self, *args, **kwargs)
 
     return mock.patch.object(torch.Tensor, name, method)
@@ -94,7 +107,7 @@ def _noting(name, reads):
 def host_reads():
     """Yields a list of the calls that would have waited for an accelerator."""
     reads = []
-    with ExitStack() as patches, _WaitingOperators(reads):
-        for name in ("tolist", "numpy", "cpu", "__array__", "__getitem__"):
+    with ExitStack() as patches, _ListIndexing(reads), _WaitingOperators(reads):
+        for name in ("tolist", "numpy", "cpu", "__array__"):
             patches.enter_context(_noting(name, reads))
         yield reads
