@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from . import dtensor
 from .axis import Axis
-from .spread import Spread, notes_of
+from .spread import Spread, notes_of, summed
 
 SumOver = Callable[[list[Tensor], Axis], list[Tensor]]
 
@@ -65,7 +65,7 @@ class Gradients:
             if row in rows and stored is not None and settled is not None:
                 # An average of copies is the value itself, and so is a sum in which one rank holds it all.
                 idle = any(way == Partial() and axis.index for way, axis in zip(placements, spread.mesh_axes))
-                new = _replace(settled, parameter, spread, spread.placements, _summed(placements))
+                new = _replace(settled, parameter, spread, spread.placements, summed(placements))
                 stored.copy_(torch.where(changed[rows.index(row)], new * (not idle), stored))
 
     def _settle(self, sum_over: SumOver) -> list[Tensor | None]:
@@ -77,7 +77,7 @@ class Gradients:
             if (stored := self.stored[row]) is not None:
                 copies[row] = stored.to_dense().to(wide, copy=True)
             else:
-                box = Spread(spread.mesh, _summed(placements)).place(parameter.shape).box
+                box = Spread(spread.mesh, summed(placements)).place(parameter.shape).box
                 copies[row] = torch.zeros(box, dtype=wide, device=parameter.device)
             for way, axis in zip(placements, spread.mesh_axes):
                 if way.is_partial():
@@ -86,12 +86,8 @@ class Gradients:
         for axis, rows in pending.items():
             copies.update(zip(rows, sum_over([copies[row] for row in rows], axis)))
         for row, parameter, spread, placements in self._unsettled:
-            settled[row] = _replace(copies[row], parameter, spread, _summed(placements), spread.placements)
+            settled[row] = _replace(copies[row], parameter, spread, summed(placements), spread.placements)
         return settled
-
-
-def _summed(placements: Sequence[Placement]) -> tuple[Placement, ...]:
-    return tuple(Replicate() if way.is_partial() else way for way in placements)
 
 
 def _divisor(way: Placement, axis: Axis) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -139,10 +140,15 @@ def spread_of(tensor: Tensor) -> Spread:
     return notes.spread
 
 
+def summed(placements: Sequence[Placement]) -> tuple[Placement, ...]:
+    """The placements once pending sums have been added up."""
+    return tuple(Replicate() if way.is_partial() else way for way in placements)
+
+
 def make_spread(spec: Any, marks: tuple[Mark, ...] = (), flat: Axis | None = None) -> Spread:
     """`spec` has a `mesh` and `placements`, or is None. Pending sums count as the copies they will be."""
     mesh = spec.mesh if spec else None
-    placements = tuple(Replicate() if way.is_partial() else way for way in spec.placements) if spec else ()
+    placements = summed(spec.placements) if spec else ()
     sharded = tuple(mark.axis for mark in marks if mark.dim is not None)
     copied = tuple(mark.axis for mark in marks if mark.dim is None)
     groups = (tuple(id(axis.group) for axis in axes) for axes in ([flat] if flat else [], sharded, copied))
