@@ -11,6 +11,7 @@ from .._layout.entries import Model, chunks_of
 from ..clip._policy import Fixed, Limit, Policy
 from ..log._delivery import Log, as_sinks
 from ..skip import NonFinite
+from ..track import Correlation, Noise
 from ..track._tracker import Tracker
 from .engine import Engine
 from .meter import Meter, Options
@@ -79,13 +80,13 @@ def _source(model: Any, optimizer: Any, options: Options, pipeline: object, scal
     for name, given in (("pipeline", pipeline), ("scaler", scaler)):
         if given is not None:
             raise ValueError(f"{name}= can't be used with a DeepSpeed engine: leave it out")
-    for name in (type(tracker).__name__ for tracker in options.track):
-        if name in ("Noise", "Correlation"):
+    for tracker in options.track:
+        if isinstance(tracker, Noise | Correlation):
             raise ValueError(
-                f"{name} needs each worker's own gradient, which a DeepSpeed engine does not show. "
-                "Leave it out of track=, or train with DDP or FSDP2."
+                f"{type(tracker).__name__} needs each worker's own gradient, which a DeepSpeed engine does "
+                "not show. Leave it out of track=, or train with DDP or FSDP2."
             )
-    return Engine(model, optimizer, clips=bool(options.clip))
+    return Engine(model, _listed(optimizer), clips=bool(options.clip))
 
 
 def _listed(given: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,20 +12,19 @@ from .._layout.entries import Entry
 from .._patches import replaced, wrapped
 from .._plan import Plan
 from .._plan.step import Owner
-from .source import Events
-
-_clipped: WeakSet[Any] = WeakSet()
+from .source import Events, sole_control, unwrapping
 
 
 class Engine:
     scaler = None
 
-    def __init__(self, engine: Any, optimizer: Any, clips: bool) -> None:
+    def __init__(self, engine: Any, optimizers: list[Any], clips: bool) -> None:
         self._engine, self.model = engine, engine.module
         self._inner: Any = getattr(engine, "basic_optimizer", None)
         if self._inner is None:
             raise ValueError("This DeepSpeed engine has no optimizer, so there is no step to measure")
-        _require_own(optimizer, self._inner)
+        if not all(self._inner in unwrapping(given) for given in optimizers):
+            raise ValueError("A DeepSpeed engine steps its own optimizer: write attach(engine), without one")
         holder = deepspeed.holder_of(engine.optimizer)
         if holder is None or (what := _unsupported(engine)):
             what = what if holder else type(engine.optimizer).__name__
@@ -64,10 +62,7 @@ class Engine:
 
     def connect(self, events: Events) -> None:
         if events.changes_gradients:
-            if self._engine in _clipped:
-                raise RuntimeError("Another meter already clips or skips for this engine: close() it first")
-            _clipped.add(self._engine)
-            self._undo.callback(_clipped.discard, self._engine)
+            self._undo.enter_context(sole_control([self._engine], "engine"))
         self._events = events
         # `step()` calls this at accumulation boundaries alone, with the gradients reduced and not clipped.
         self._undo.enter_context(wrapped(self._engine, "_take_model_step", self._step))
@@ -123,14 +118,6 @@ def _as_overflow(wrapper: Any, is_real: bool) -> Iterator[None]:
         for name, value in changes.items():
             stack.enter_context(replaced(wrapper, name, value))
         yield
-
-
-def _require_own(given: Any, inner: torch.optim.Optimizer) -> None:
-    for optimizer in given if isinstance(given, list | tuple) else [] if given is None else [given]:
-        while optimizer is not inner and hasattr(optimizer, "optimizer"):
-            optimizer = optimizer.optimizer
-        if optimizer is not inner:
-            raise ValueError("A DeepSpeed engine steps its own optimizer: write attach(engine), without one")
 
 
 def _unsupported(engine: Any) -> str | None:

@@ -2,33 +2,27 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from types import CodeType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from .._patches import wrapped
 from . import gate
-from .source import Events
+from .source import Events, sole_control, unwrapping
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__  # torch's wrapper, which runs the hooks.
-_clipped: WeakSet[Optimizer] = WeakSet()
 
 
 class StepHooks:
     def __init__(self, optimizers: list[Optimizer], scaler: GradScaler | None, events: Events) -> None:
         self._optimizers, self._scaler, self._events = optimizers, scaler, events
-        if events.changes_gradients:
-            if any(optimizer in _clipped for optimizer in optimizers):
-                raise RuntimeError(
-                    "Another meter already clips or skips for this optimizer: close() it first"
-                )
-            _clipped.update(optimizers)
         self._stepped: list[Optimizer] = []
         self._skip: Tensor | bool | None = None
         self._depth = 0  # How many `step()` calls are under way, one inside the other.
@@ -36,22 +30,18 @@ class StepHooks:
         self._calls = 0
         self.handed_to_scaler: dict[Optimizer, Optimizer] = {}
         """For each optimizer, itself or the wrapper under which the scaler knows it."""
-        self._handles = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
-        self._handles += [optimizer.register_step_post_hook(self._after) for optimizer in optimizers]
-        if scaler is not None:
-            self._scaler_step = vars(scaler).get("step")
-            vars(scaler)["step"] = self._through_scaler
+        with ExitStack() as stack:
+            if events.changes_gradients:
+                stack.enter_context(sole_control(optimizers, "optimizer"))
+            for optimizer in optimizers:
+                stack.enter_context(optimizer.register_step_pre_hook(self._before))
+                stack.enter_context(optimizer.register_step_post_hook(self._after))
+            if scaler is not None:
+                stack.enter_context(wrapped(scaler, "step", self._through_scaler))
+            self._installed = stack.pop_all()
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        if self._events.changes_gradients:
-            _clipped.difference_update(self._optimizers)
-        self._optimizers = []  # If something has since wrapped `scaler.step`, ours stays and passes calls on.
-        if self._scaler is not None and vars(self._scaler).get("step") == self._through_scaler:
-            del vars(self._scaler)["step"]
-            if self._scaler_step:
-                vars(self._scaler)["step"] = self._scaler_step
+        self._installed.close()
         self._end_call()
 
     @torch.compiler.disable
@@ -83,13 +73,11 @@ class StepHooks:
             self._end_call()
             self._finish()
 
-    def _through_scaler(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        assert self._scaler is not None
-        calls, inner = self._calls, optimizer
-        while (further := wrapped_by(inner)) is not None:
-            inner = further
+    def _through_scaler(
+        self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        calls, (*_, inner) = self._calls, unwrapping(optimizer)
         self.handed_to_scaler[inner] = optimizer
-        step = self._scaler_step or type(self._scaler).step.__get__(self._scaler)
         result = step(optimizer, *args, **kwargs)
         # On an overflow the scaler does not call an unfused optimizer at all. That is a step all the same.
         if self._calls == calls and inner in self._optimizers:
@@ -144,12 +132,6 @@ class StepHooks:
         if "closure" in kwargs:
             return args, {**kwargs, "closure": replay}
         return (args[0], replay, *args[2:]), kwargs
-
-
-def wrapped_by(item: Any) -> Any:
-    """The optimizer inside a wrapper such as Accelerate's or AdaScale, or None."""
-    found = (getattr(item, name, None) for name in ("optimizer", "_optimizer"))
-    return next((inner for inner in found if hasattr(inner, "param_groups")), None)
 
 
 def _callers(method: CodeType) -> Iterator[Any]:

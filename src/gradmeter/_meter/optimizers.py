@@ -11,8 +11,8 @@ from .._layout.entries import Entry, Model, find_entries
 from .._plan import Plan
 from .._plan.step import Owner
 from . import loss_scale
-from .hooks import StepHooks, wrapped_by
-from .source import Events
+from .hooks import StepHooks
+from .source import Events, wrapped_by
 
 
 class Optimizers:

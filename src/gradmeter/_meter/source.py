@@ -1,13 +1,17 @@
-"""What a meter needs from whatever trains the model."""
+"""What a meter needs from whatever trains the model, and what all such sources share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 from torch import Tensor
 
 from .._layout.entries import Entry, Model
 from .._plan import Plan
 from .._plan.step import Owner
+
+_controlled: WeakSet[Any] = WeakSet()
 
 
 class Events(NamedTuple):
@@ -39,3 +43,28 @@ class Source(Protocol):
     def connect(self, events: Events) -> None: ...
 
     def disconnect(self) -> None: ...
+
+
+@contextmanager
+def sole_control(steppers: Sequence[Any], what: str) -> Iterator[None]:
+    """Keeps other meters from clipping or skipping for these optimizers, or this engine."""
+    if any(stepper in _controlled for stepper in steppers):
+        raise RuntimeError(f"Another meter already clips or skips for this {what}: close() it first")
+    _controlled.update(steppers)
+    try:
+        yield
+    finally:
+        _controlled.difference_update(steppers)
+
+
+def wrapped_by(item: Any) -> Any:
+    """The optimizer inside a wrapper such as Accelerate's or AdaScale, or None."""
+    found = (getattr(item, name, None) for name in ("optimizer", "_optimizer"))
+    return next((inner for inner in found if hasattr(inner, "param_groups")), None)
+
+
+def unwrapping(optimizer: Any) -> Iterator[Any]:
+    """The optimizer, and then each one inside it."""
+    yield optimizer
+    if (inner := wrapped_by(optimizer)) is not None:
+        yield from unwrapping(inner)
