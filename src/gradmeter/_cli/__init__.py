@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from .printable import printable
+from .._printable import printable
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, finished or still growing.")]
 

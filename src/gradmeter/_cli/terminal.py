@@ -6,10 +6,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from .._printable import printable
 from ..analysis._findings import unchecked
 from ..analysis._findings.finding import Finding, most_urgent
 from ..analysis._recording import Recording, counted
-from .printable import printable
 
 _URGENT = ("nonfinite", "spike", "drift")
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from .._format.keys import Globs, is_whole_model
 from .._format.writer import Row
+from .._printable import printable
 from ._sink import Sink, keep_keys
 
 
@@ -18,9 +19,5 @@ class Console(Sink):
 
     def _write(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            numbers = (f"{_printable(key)} {value:.5g}" for key, value in row.as_dict().items())
+            numbers = (f"{printable(key)} {value:.5g}" for key, value in row.as_dict().items())
             print("  ".join([f"step {row.step}", *numbers]) + "\n", end="", flush=True)
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

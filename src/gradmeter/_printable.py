@@ -1,4 +1,4 @@
-"""Makes text safe to print. Apart from `terminal`, so that errors need no slow import."""
+"""Makes users' text safe to print."""
 
 
 def printable(text: str) -> str:
