@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from gradmeter._format.keys import MATRIX_METRICS, STATS
 from gradmeter._format.writer import Row, RunWriter
 
 NAMES = [f"blocks.{block}.layer{layer}.weight" for block in range(30) for layer in range(10)]
-STATS = ("norm", "rms", "mean", "min_abs", "max_abs", "zero_fraction", "nonfinite")
-MATRIX = ("rms_to_rms", "l1_to_rms", "rms_to_inf", "supremum", "condition_number")
 SOURCES = ("grad", "update", "param")
 
 
@@ -27,7 +26,7 @@ def write_run(folder, steps, tracked, batch):
     random = np.random.default_rng(0)
     always = ("grad/norm", "loss", "clip/norm_after", "lr/0", *(f"grad/norm/{name}" for name in NAMES))
     stats = (*always, *layer_keys(STATS), *(f"update/ratio/{name}" for name in NAMES))
-    matrices = (*stats, *layer_keys(MATRIX))
+    matrices = (*stats, *layer_keys(MATRIX_METRICS[:5]))
     writer = RunWriter(folder, {"parameters": [{"name": name, "shape": [512, 512]} for name in NAMES]})
     for start in range(1, steps + 1, batch):
         rows = []

@@ -2,12 +2,14 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import gradmeter
+from gradmeter._format import launch
 from gradmeter._format.writer import Row, RunWriter
 
 DESCRIPTION = {"parameters": [{"name": "w", "shape": [2], "layout": "plain"}]}
@@ -45,6 +47,26 @@ def test_values_come_back_exactly(tmp_path):
         run.series("los")
     with pytest.raises(KeyError, match="step 2"):
         run.spectrum("grad", "w", 2)
+
+
+@pytest.mark.parametrize("extent_bytes", [1, 3000, 1 << 20])
+@pytest.mark.parametrize("seed", range(5))
+def test_it_does_not_matter_how_steps_were_batched(tmp_path, monkeypatch, seed, extent_bytes):
+    monkeypatch.setattr(launch, "_EXTENT_BYTES", extent_bytes)
+    random, written = np.random.default_rng(seed), []
+    for step in range(1, 41):
+        keys = tuple(f"k{number}" for number in random.permutation(300)[: random.choice([1, 3, 300])])
+        spectra = {"grad/spectrum/w": random.random(3)} if step % 7 == 0 else {}
+        written.append(Row(step, keys, random.random(len(keys)), spectra))
+    cuts = [0, *np.flatnonzero(random.random(40) < 0.7), 40]
+    write(tmp_path, *(written[start:end] for start, end in pairwise(cuts)))
+    run = gradmeter.load(tmp_path)
+    keys = list(dict.fromkeys(key for row in written for key in row.keys))
+    assert run.keys() == keys
+    expected = [(row.step, k, own[k]) for row in written for own in [row.as_dict()] for k in keys if k in own]
+    assert list(zip(*run.to_arrow().to_pydict().values())) == expected
+    assert series(tmp_path, keys[0]) == {step: value for step, key, value in expected if key == keys[0]}
+    assert run.spectrum("grad", "w", 14).tolist() == written[13].spectra["grad/spectrum/w"].tolist()
 
 
 def test_pyarrow_alone_reads_a_launch(tmp_path):

@@ -46,6 +46,11 @@ def is_whole_model(key: str) -> bool:
     return not subject or (source not in SOURCES and metric not in STATS + MATRIX_METRICS)
 
 
+def is_spectrum(key: str) -> bool:
+    _, metric, subject = parse(key)
+    return metric == SPECTRUM and bool(subject)
+
+
 def is_due(step: int, every: int) -> bool:
     return step == 1 or step % every == 0
 

@@ -4,20 +4,21 @@ import json
 import warnings
 import zlib
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from . import files, messages
-from .messages import Batch
+from .batch import Batch
 
 _SEARCH_BYTES = 1 << 12
+_EXTENT_BYTES = 1 << 18  # Slow steps are written one at a time, and read far faster many at a time.
 
 
 class Extent(NamedTuple):
-    """Where a checked batch lies in its file, and what it holds."""
+    """Where some checked batches lie in their file, one after another, and what they hold."""
 
     start: int
     size: int
@@ -48,9 +49,9 @@ class Launch:
 
     def read(self, extent: Extent) -> Batch:
         with self.path.open("rb") as file:
-            if (message := _reread(file, extent)) is None:
+            if (data := _reread(file, extent)) is None:
                 raise files.RunFolderError(f"{self.path} changed while it was being read; load the run again")
-        return messages.decode_again(message, extent.keys)
+        return messages.decode(data, extent.keys)
 
     def _forget(self) -> None:
         self.extents: list[Extent] = []
@@ -62,37 +63,48 @@ class Launch:
         if self.extents and _reread(file, self.extents[-1]) is None:  # Another run has taken the file's name.
             self._forget()
         for start in _message_starts(file, self._position, size):
-            message = _read_message(file, start, size)
-            if not ((start == 0 and messages.is_header(message)) or self._index(message, start)):
+            if not (bounds := self._take(file, start, size)):
                 file.seek(start + 1)
                 continue
             if start != self._position:
                 self._warn(f"is damaged at byte {min(start, self._position)}")
-            self._position = file.seek(start + len(message))
-            # If no marker follows, this message's length may be damaged, with the next message inside it.
+            last_start, self._position = bounds
+            # If no marker follows, the last message's length may be damaged, with the next message inside it.
+            file.seek(self._position)
             after = file.read(len(files.MESSAGE_START))
             is_sound = after == files.MESSAGE_START or (growing and not after)
-            file.seek(self._position if is_sound else start + 1)
+            file.seek(self._position if is_sound else last_start + 1)
         file.seek(self._position)
         if not growing and file.read(len(files.END_OF_STREAM) + 1) != files.END_OF_STREAM:
             self._warn(f"is cut short or damaged at byte {self._position}, as when a job is killed")
 
-    def _index(self, message: bytes, start: int) -> bool:
-        if (decoded := messages.decode(message)) is None:
-            return False
-        batch, notes = decoded
+    def _take(self, file: IO[bytes], start: int, size: int) -> tuple[int, int] | None:
+        """Indexes sound messages from `start` on, as one extent. Returns where the last starts and ends."""
+        if not (length := _message_length(file, start, size)):
+            return None
+        file.seek(start)
+        data = file.read(min(max(length, _EXTENT_BYTES), size - start))
+        if start == 0 and messages.is_header(data[:length]):
+            return 0, length
+        if not (found := list(takewhile(self._accept, messages.checked(data)))):
+            return None
+        *_, last_start, end = 0, *(message.end for message in found)
+        keys, steps = messages.contents(found)
+        first, last = (steps.min(), steps.max()) if len(steps) else [found[0].notes[b"first_step"]] * 2
+        self.extents.append(Extent(start, end, keys, int(first), int(last), zlib.crc32(data[:end])))
+        return start + last_start, start + end
+
+    def _accept(self, message: messages.Message) -> bool:
+        notes = message.notes
         files.require_known_version(int(notes[b"version"]), self.path)
         number = int(notes[b"batch"])
         if number <= self._number:  # Whole, but a repeat, as a failed copy can leave.
             return False
         if number > self._number + 1:
-            self._warn(f"is damaged before byte {start}")
+            self._warn(f"is damaged before its batch {number}")
         self._number, self.first_step = number, int(notes[b"first_step"])
-        steps = batch.steps if len(batch.steps) else np.array([self.first_step])
-        span = int(steps.min()), int(steps.max())
         if b"run" in notes:
             self.description = json.loads(notes[b"run"])
-        self.extents.append(Extent(start, len(message), batch.keys, *span, zlib.crc32(message)))
         return True
 
     def _warn(self, problem: str) -> None:
@@ -103,8 +115,8 @@ class Launch:
 
 def _reread(file: IO[bytes], extent: Extent) -> bytes | None:
     file.seek(extent.start)
-    message = file.read(extent.size)
-    return message if zlib.crc32(message) == extent.crc else None
+    data = file.read(extent.size)
+    return data if zlib.crc32(data) == extent.crc else None
 
 
 def _message_starts(file: IO[bytes], start: int, size: int) -> Iterator[int]:
@@ -121,16 +133,14 @@ def _message_starts(file: IO[bytes], start: int, size: int) -> Iterator[int]:
             file.seek(offset + at + 1)
 
 
-def _read_message(file: IO[bytes], start: int, size: int) -> bytes:
-    """The bytes of the message at `start`; none if its header is unreadable or it runs past the end."""
+def _message_length(file: IO[bytes], start: int, size: int) -> int:
+    """That of the message at `start`; 0 if its header is unreadable or it runs past the end."""
     file.seek(start)
     try:
         pa.ipc.read_message(pa.PythonFile(_Bounded(file, size), mode="r"))
     except (pa.ArrowException, OSError, EOFError):
-        return b""
-    length = file.tell() - start
-    file.seek(start)
-    return file.read(length)
+        return 0
+    return file.tell() - start
 
 
 class _Bounded:

@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from .batch import Batch
 from .files import END_OF_STREAM
 
 SCHEMA = pa.schema([("key", pa.string()), ("step", pa.list_(pa.int64())), ("value", pa.list_(pa.float64()))])
@@ -21,48 +22,55 @@ _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _WRITE_OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
-class Batch(NamedTuple):
-    """Some steps of a run. Key `i` owns `offsets[i]:offsets[i + 1]` of `steps` and `values`."""
-
-    keys: tuple[str, ...]
-    offsets: np.ndarray
-    steps: np.ndarray
-    values: np.ndarray
-
-    def before(self, step: int) -> "Batch":
-        keep = self.steps < step
-        kept_before = np.concatenate([[0], np.cumsum(keep)])
-        return Batch(self.keys, kept_before[self.offsets], self.steps[keep], self.values[keep])
+class Message(NamedTuple):
+    records: pa.RecordBatch
+    notes: Notes
+    end: int
 
 
-def encode(
-    keys: Sequence[str], offsets: np.ndarray, steps: np.ndarray, values: np.ndarray, notes: Notes
-) -> bytes:
-    """The message for a `Batch`, without the schema before it and the end marker after it."""
-    lists = (pa.ListArray.from_arrays(offsets, column) for column in (steps, values))
-    batch = pa.record_batch([pa.array(keys, pa.string()), *lists], schema=SCHEMA)
+def encode(batch: Batch, notes: Notes) -> bytes:
+    """The message for a batch, without the schema before it and the end marker after it."""
+    lists = (pa.ListArray.from_arrays(batch.offsets, column) for column in (batch.steps, batch.values))
+    records = pa.record_batch([pa.array(batch.keys, pa.string()), *lists], schema=SCHEMA)
     stream = io.BytesIO()
     with pa.ipc.new_stream(stream, SCHEMA, options=_WRITE_OPTIONS) as writer:
-        writer.write_batch(batch, custom_metadata={**notes, b"crc32": _checksum(batch, notes)})
+        writer.write_batch(records, custom_metadata={**notes, b"crc32": _checksum(records, notes)})
     return stream.getvalue()[len(HEADER) : -len(END_OF_STREAM)]
 
 
-def decode(message: bytes) -> tuple[Batch, Notes] | None:
-    """The batch in `message` with its notes, or None unless it passes its checksum."""
-    try:
-        batch, metadata = _open(message).read_next_batch_with_custom_metadata()
-        batch.validate(full=True)
-        notes = dict(metadata or {})
-        if notes.get(b"crc32") != _checksum(batch, notes):
-            return None
-    except Exception:  # Damage shows as many kinds of error, from Arrow and from NumPy.
-        return None
-    return _unpack(_key_names(*_key_bytes(batch.column(0))), batch), notes
+def checked(data: bytes) -> Iterator[Message]:
+    """The messages with which `data` starts, up to the first that is cut short or fails its checksum."""
+    source = pa.BufferReader(HEADER + data)
+    stream = pa.ipc.open_stream(source, options=_READ_OPTIONS)
+    while True:
+        try:
+            records, metadata = stream.read_next_batch_with_custom_metadata()
+            records.validate(full=True)
+            notes = dict(metadata.items())
+            if notes[b"crc32"] != _checksum(records, notes):
+                return
+        except Exception:  # Damage shows as many kinds of error.
+            return
+        yield Message(records, notes, source.tell() - len(HEADER))
 
 
-def decode_again(message: bytes, keys: tuple[str, ...]) -> Batch:
-    """The batch in a message that `decode` has passed before."""
-    return _unpack(keys, _open(message).read_next_batch())
+def contents(messages: Sequence[Message]) -> tuple[tuple[str, ...], np.ndarray]:
+    """The keys of these messages, in order of first appearance, and the step of each value."""
+    table = pa.Table.from_batches([message.records for message in messages])
+    return _key_names(table["key"].unique()), _joined(table["step"]).values.to_numpy()
+
+
+def decode(data: bytes, keys: tuple[str, ...]) -> Batch:
+    """Messages that `checked` has passed before, as one batch. `keys` are those that `contents` gave."""
+    names, *lists = (
+        pa.ipc.open_stream(pa.BufferReader(HEADER + data), options=_READ_OPTIONS).read_all().columns
+    )
+    steps, values = map(_joined, lists)
+    batch = Batch(keys, steps.offsets.to_numpy(), steps.values.to_numpy(), values.values.to_numpy())
+    if len(names) == len(keys):
+        return batch
+    numbers = _joined(names.dictionary_encode()).indices.to_numpy()
+    return Batch.sorted(keys, np.repeat(numbers, np.diff(batch.offsets)), batch.steps, batch.values)
 
 
 def is_header(message: bytes) -> bool:
@@ -72,38 +80,31 @@ def is_header(message: bytes) -> bool:
         return False
 
 
-def _open(message: bytes) -> pa.RecordBatchStreamReader:
-    return pa.ipc.open_stream(pa.BufferReader(HEADER + message), options=_READ_OPTIONS)
+def _joined(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _unpack(keys: tuple[str, ...], batch: pa.RecordBatch) -> Batch:
-    steps, values = batch.column(1), batch.column(2)
-    return Batch(keys, steps.offsets.to_numpy(), steps.values.to_numpy(), values.values.to_numpy())
-
-
-def _checksum(batch: pa.RecordBatch, notes: Mapping[bytes, bytes]) -> bytes:
+def _checksum(records: pa.RecordBatch, notes: Notes) -> bytes:
     """A CRC-32 of the batch's notes, offsets and values."""
-    keys, steps, values = batch.columns
-    parts = [
-        *(name + b"=" + notes[name] for name in sorted(notes) if name != b"crc32"),
-        *_key_bytes(keys),
-        *(part.to_numpy() for column in (steps, values) for part in (column.offsets, column.values)),
-    ]
-    crc = 0
-    for part in parts:
-        crc = zlib.crc32(part, crc)
+    crc = zlib.crc32(b"".join(name + b"=" + notes[name] for name in sorted(notes) if name != b"crc32"))
+    for number, width in enumerate((1, 8, 8)):
+        for part in _memory(records.column(number), width):
+            crc = zlib.crc32(part, crc)
     return b"%08x" % crc
 
 
-def _key_bytes(keys: pa.StringArray) -> tuple[bytes, bytes]:
-    """The keys' int32 offsets and their text, without Arrow's padding."""
-    _, offsets, text = keys.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(keys) + 1)
-    return bounds.tobytes(), text[: bounds[-1]].to_pybytes()
+def _memory(column: pa.Array, width: int) -> tuple[memoryview, memoryview]:
+    """A column's int32 offsets, and its items of `width` bytes, without Arrow's padding."""
+    _, offsets, *_, items = column.buffers()
+    bounds = memoryview(offsets)[: 4 * (len(column) + 1)]
+    return bounds, memoryview(items or b"")[: width * bounds.cast("i")[-1]]
+
+
+def _key_names(keys: pa.StringArray) -> tuple[str, ...]:
+    return _decoded(*map(bytes, _memory(keys, 1)))
 
 
 @lru_cache(maxsize=64)
-def _key_names(offsets: bytes, text: bytes) -> tuple[str, ...]:
+def _decoded(offsets: bytes, text: bytes) -> tuple[str, ...]:
     """Cached so that batches with the same keys share one tuple."""
-    bounds = np.frombuffer(offsets, np.int32).tolist()
-    return tuple(text[start:end].decode() for start, end in pairwise(bounds))
+    return tuple(text[start:end].decode() for start, end in pairwise(memoryview(offsets).cast("i")))

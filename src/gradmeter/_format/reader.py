@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from . import files
+from .batch import Batch
 from .launch import Extent, Launch
 from .manifest import read_manifest
-from .messages import Batch
 
 _CACHE_BYTES = 256 << 20
 

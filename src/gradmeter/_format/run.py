@@ -1,13 +1,14 @@
 """`gradmeter.load` and the run that it returns."""
 
 import difflib
+import itertools
 import os
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from .keys import SPECTRUM, Globs, as_globs, matches, parse
+from .keys import SPECTRUM, Globs, as_globs, is_spectrum, matches
 from .reader import RunReader
 
 LONG_SCHEMA = pa.schema([("step", pa.int64()), ("key", pa.string()), ("value", pa.float64())])
@@ -48,7 +49,7 @@ class Run:
         return values[steps == step]
 
     def to_arrow(self, keys: Globs | None = None) -> pa.Table:
-        """A table of `step`, `key` and `value`, in step order. `keys` are keys or globs."""
+        """A table of `step`, `key` and `value`, by step and then as in `keys()`. `keys` are keys or globs."""
         self._reader.refresh()
         return pa.Table.from_batches(long_batches(self._reader, keys), LONG_SCHEMA)
 
@@ -69,17 +70,19 @@ def load(folder: str | os.PathLike[str]) -> Run:
 
 
 def scalar_keys(reader: RunReader) -> list[str]:
-    every_key = reader.keys()
-    return [key for key in every_key if parse(key).metric != SPECTRUM or not parse(key).subject]
+    return list(itertools.filterfalse(is_spectrum, reader.keys()))
 
 
 def long_batches(reader: RunReader, keys: Globs | None = None) -> Iterator[pa.RecordBatch]:
     """The run as batches of `LONG_SCHEMA`, for readers that can't hold all of it."""
     globs = as_globs(keys, "keys")
-    chosen = {key for key in scalar_keys(reader) if keys is None or matches(key, globs)}
-    for batch in reader.batches(lambda keys: not chosen.isdisjoint(keys)):
+    chosen = (key for key in scalar_keys(reader) if keys is None or matches(key, globs))
+    places = {key: place for place, key in enumerate(chosen)}
+    for batch in reader.batches(lambda keys: not places.keys().isdisjoint(keys)):
         owner = np.repeat(np.arange(len(batch.keys)), np.diff(batch.offsets))
-        kept = np.flatnonzero(np.array([key in chosen for key in batch.keys])[owner])
-        kept = kept[np.argsort(batch.steps[kept], kind="stable")]
+        place = np.array([places.get(key, -1) for key in batch.keys])[owner]
+        kept = np.flatnonzero(place >= 0)
+        # Keys are in the whole run's order, so that it does not matter which steps were written together.
+        kept = kept[np.lexsort((place[kept], batch.steps[kept]))]
         names = pa.array(batch.keys, pa.string()).take(owner[kept])
         yield pa.record_batch([batch.steps[kept], names, batch.values[kept]], schema=LONG_SCHEMA)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import files
+from .batch import Batch
 from .manifest import ensure_manifest
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -121,7 +122,7 @@ class RunWriter:
         notes = {name: b"%d" % number for name, number in numbers.items()}
         if (description := self._description) is not self._written_description:
             notes[b"run"] = json.dumps(description).encode()
-        self._append(file, self._messages.encode(*_by_key(rows), notes))
+        self._append(file, self._messages.encode(_by_key(rows), notes))
         self._batches, self._written_description = self._batches + 1, description
 
     def _append(self, file: io.FileIO, data: bytes) -> None:
@@ -136,8 +137,7 @@ class RunWriter:
             raise
 
 
-def _by_key(rows: Sequence[Row]) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
-    """Turns a row for each step into the keys, offsets, steps and values of a batch."""
+def _by_key(rows: Sequence[Row]) -> Batch:
     numbers: dict[str, int] = {}
     columns: dict[tuple[str, ...], np.ndarray] = {}
     parts = []
@@ -150,8 +150,7 @@ def _by_key(rows: Sequence[Row]) -> tuple[list[str], np.ndarray, np.ndarray, np.
             number = numbers.setdefault(key, len(numbers))
             parts.append((np.full(len(spectrum), number, np.int32), row.step, spectrum))
     owners, steps, values = zip(*parts)
-    owner = np.concatenate(owners)
-    order = np.argsort(owner, kind="stable")
-    offsets = np.searchsorted(owner[order], np.arange(len(numbers) + 1)).astype(np.int32)
     every_step = np.repeat(np.array(steps, np.int64), list(map(len, owners)))
-    return list(numbers), offsets, every_step[order], np.concatenate(values, dtype=float)[order]
+    return Batch.sorted(
+        tuple(numbers), np.concatenate(owners), every_step, np.concatenate(values, dtype=float)
+    )

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._format.files import RunFolderError
-from .._format.keys import SPECTRUM, is_whole_model, parse
+from .._format.keys import is_whole_model, parse
 from .._format.reader import RunReader
-from .._format.run import Run
+from .._format.run import Run, scalar_keys
 from ._tables import Block, empty, tabulate
 
 NORM = "grad/norm"
@@ -45,10 +45,8 @@ class Recording:
         self.options: dict[str, Any] = _typed(description.get("options"), dict) or {}
         self.parameters = dict(_parameters(description.get("parameters")))
         self._subjects: dict[str, list[str]] = {}
-        for key in reader.keys():  # noqa: SIM118
+        for key in scalar_keys(reader):
             source, metric, subject = parse(key)
-            if subject and metric == SPECTRUM:
-                continue
             if is_whole_model(key):
                 self._subjects[key] = [""]
             else:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._format.messages import Batch
+from .._format.batch import Batch
 
 BLOCK_VALUES = 1 << 20
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._format.keys import SPECTRUM, parse
-from ..._format.messages import Batch
+from ..._format.batch import Batch
+from ..._format.keys import is_spectrum, parse
 from .._recording import Recording
 from .payload import Payload
 
@@ -18,8 +18,7 @@ _ALL_POINTS = 200_000
 
 def spectra(recording: Recording, payload: Payload) -> dict[str, Any]:
     """For each matrix, its steps and the indices kept. `values` has a row for each step, matrix by matrix."""
-    every_key = recording.reader.keys()
-    keys = {key for key in every_key if parse(key).metric == SPECTRUM and parse(key).subject}
+    keys = set(filter(is_spectrum, recording.reader.keys()))
     points = min(max(_ALL_POINTS // (_MOMENTS * len(keys) + 1), 4), _MOST_POINTS)
     found: dict[str, dict[int, np.ndarray]] = {}
     for batch, target in _near_moments(recording, keys):

@@ -1,0 +1,30 @@
+"""Some steps of a run in memory, key by key, as the writer stores them and the reader gives them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Batch(NamedTuple):
+    """Key `i` owns `offsets[i]:offsets[i + 1]` of `steps` and `values`."""
+
+    keys: tuple[str, ...]
+    offsets: np.ndarray
+    steps: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def sorted(
+        cls, keys: tuple[str, ...], owners: np.ndarray, steps: np.ndarray, values: np.ndarray
+    ) -> "Batch":
+        """From values that belong to the keys numbered `owners`. Those of one key stay in their order."""
+        order = np.argsort(
+            owners.astype(np.min_scalar_type(len(keys))), kind="stable"
+        )  # Narrow sorts faster.
+        offsets = np.concatenate([[0], np.bincount(owners, minlength=len(keys)).cumsum()], dtype=np.int32)
+        return cls(keys, offsets, steps[order], values[order])
+
+    def before(self, step: int) -> "Batch":
+        keep = self.steps < step
+        kept_before = np.concatenate([[0], np.cumsum(keep)])
+        return Batch(self.keys, kept_before[self.offsets], self.steps[keep], self.values[keep])
