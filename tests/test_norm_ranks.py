@@ -167,6 +167,32 @@ def pending_sums(rank):
 
 
 @on(2)
+def a_gradient_that_becomes_a_pending_sum_and_back(rank):
+    mesh = line()
+    parameter = spread([3.0, 4.0], mesh, Replicate())
+    settled, unsettled = parameter.grad, pending([3.0, 4.0], mesh, Partial()).grad
+    for parameter.grad, norm in [(settled, 5), (settled, 5), (unsettled, 10), (unsettled, 10), (settled, 5)]:
+        assert grad_norm(parameter) == norm
+
+
+@on(2)
+def optimizer_state_that_is_a_pending_sum(rank):
+    """As SGD's momentum is on torch 2.9, whose first value is a clone of the gradient."""
+    mesh, values = line(), [[3.0, 0.0], [0.0, 4.0]][rank]
+    model = holding(**{name: pending(values, mesh, Partial()) for name in "abc"})
+    optimizer, track = Idle(model.parameters()), gradmeter.track
+    optimizer.state[model.a]["momentum"] = pending(values, mesh, Partial()).grad
+    optimizer.state[model.b]["momentum"] = spread([5.0, 12.0], mesh, Shard(0)).grad
+    trackers = [track.Stats("momentum"), track.MatrixNorms("spectral_norm", "momentum")]
+    with gradmeter.attach(model, optimizer, track=trackers) as meter:
+        optimizer.step()
+    found = meter.latest()
+    keys = ["norm/a", "min_abs/a", "spectral_norm/a", "norm/b", "spectral_norm/b"]
+    assert [found[f"momentum/{key}"] for key in keys] == close([5, 3, 4, 13, 12])
+    assert "momentum/norm/c" not in found
+
+
+@on(2)
 def gradients_placed_unlike_their_parameters(rank):
     mesh, values = line(), torch.randn(5, 3)
     for own, theirs in [(Replicate(), Shard(0)), (Shard(1), Replicate()), (Shard(0), Shard(1))]:

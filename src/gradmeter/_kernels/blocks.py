@@ -1,6 +1,7 @@
 """Cutting tensors into blocks, so that temporaries stay small, and merging the blocks' results."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .tables import EMPTY_STATS, combine, upload
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
 def is_one_span(tensor: Tensor) -> bool:
@@ -23,6 +24,18 @@ def is_one_span(tensor: Tensor) -> bool:
             return False
         expected *= size
     return True
+
+
+def are_one_span(tensors: Sequence[Tensor]) -> list[bool]:
+    """`is_one_span` of each, with no Python call for each where all are contiguous."""
+    if (
+        set(map(type, tensors)) <= _PLAIN
+        and set(map(attrgetter("layout"), tensors)) <= {torch.strided}
+        and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    ):
+        return [True] * len(tensors)
+    return list(map(is_one_span, tensors))
 
 
 def blocks_of(tensor: Tensor, size: float) -> Iterator[Tensor]:

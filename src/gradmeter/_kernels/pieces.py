@@ -2,15 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import is_one_span
+from .blocks import are_one_span, is_one_span
 from .choice import fast_kernel
 from .reference import Reference
 from .tables import EMPTY_STATS, move, upload
+
+_IS_CPU, _DEVICE, _DTYPE = map(attrgetter, ("is_cpu", "device", "dtype"))
 
 
 class Pieces:
@@ -21,17 +26,12 @@ class Pieces:
 
     def __init__(self, tensors: Sequence[Tensor | None], device: torch.device) -> None:
         self.tensors, self.device = tensors, device
-        kinds = defaultdict(list)
-        for row, tensor in enumerate(tensors):
-            if tensor is not None and tensor.numel():
-                # `is_cpu` is much quicker to get and to hash than `device`.
-                kinds[tensor.is_cpu or tensor.device, tensor.dtype, is_one_span(tensor)].append(row)
         self._parts: list[tuple[list[int], Reference]] = []
-        for (_, dtype, one_span), rows in kinds.items():
-            own: list[Tensor] = [tensors[row] for row in rows]  # type: ignore[misc]
-            if not (dtype.is_floating_point or dtype.is_complex):
-                raise TypeError(f"A norm needs floating-point or complex tensors, but one is {dtype}")
-            kernel = (fast_kernel(own[0].device, dtype) if one_span else None) or Reference
+        for rows, own in _by_kind(tensors):
+            first = own[0]
+            if not (first.is_floating_point() or first.is_complex()):
+                raise TypeError(f"A norm needs floating-point or complex tensors, but one is {first.dtype}")
+            kernel = (fast_kernel(first.device, first.dtype) if is_one_span(first) else None) or Reference
             self._parts.append((rows, kernel(own)))
 
     def norms(self, p: float = 2.0) -> Tensor:
@@ -87,3 +87,19 @@ class Pieces:
         for rows, kernel in self._parts:
             index = np.concatenate([np.arange(bounds[row], bounds[row + 1]) for row in rows])
             yield upload(index, self.device, torch.int64), kernel
+
+
+def _by_kind(tensors: Sequence[Tensor | None]) -> list[tuple[list[int], list[Tensor]]]:
+    """The rows and tensors that share a device, a dtype and a way of lying in memory, without empty ones."""
+    sizes = [0 if tensor is None else tensor.numel() for tensor in tensors]
+    rows, own = list(compress(range(len(sizes)), sizes)), cast(list[Tensor], list(compress(tensors, sizes)))
+    # With thousands of tensors a Python call for each is most of a step's time, so whole lists are asked.
+    devices = [None] * len(own) if all(map(_IS_CPU, own)) else list(map(_DEVICE, own))
+    traits = [devices, list(map(_DTYPE, own)), are_one_span(own)]
+    if own and all(trait.count(trait[0]) == len(own) for trait in traits):
+        return [(rows, own)]
+    kinds: dict[tuple[object, ...], tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for row, tensor, kind in zip(rows, own, zip(*traits)):
+        kinds[kind][0].append(row)
+        kinds[kind][1].append(tensor)
+    return list(kinds.values())

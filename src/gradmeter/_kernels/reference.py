@@ -22,6 +22,7 @@ class Reference:
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
         self.device, self.dtype = tensors[0].device, tensors[0].dtype
+        self._is_plain = is_one_span(tensors[0]) and not self.dtype.is_complex
         self._block = _CPU_BLOCK if self.device.type == "cpu" else _DEVICE_BLOCK
 
     def norms(self, p: float) -> Tensor:
@@ -31,7 +32,7 @@ class Reference:
                 fold(torch.stack([combine(_wide(x).abs().flatten(), p) for x in blocks]), counts), p
             )
         # Asking for float64 copies the input, except in CUDA's fused kernel, which takes dense, real tensors.
-        is_fused = self.device.type == "cuda" and not self.dtype.is_complex and is_one_span(self.tensors[0])
+        is_fused = self.device.type == "cuda" and self._is_plain
         blocks, counts = self._blocks(math.inf if is_fused else self._block)
         return combine(fold(_foreach_norm(blocks, p), counts), p)
 
@@ -63,12 +64,12 @@ class Reference:
 
     def scale_(self, factors: Tensor) -> None:
         """Multiplies all tensors by one factor, or each by its own."""
-        targets = [_as_real(_storage(tensor)) for tensor in self.tensors]
+        targets = self._targets()
         factors = factors.to(torch.promote_types(targets[0].dtype, torch.float32))
         if factors.dtype != targets[0].dtype and self.device.type != "cpu":
             # An accelerator rounds a 0-d factor to the half-precision dtype first; a 1-d one stays wide.
-            widened = [factor[None] for factor in self._per_tensor(factors)]
-            torch._foreach_mul_([torch.atleast_1d(target) for target in targets], widened)
+            widened = factors[:, None].unbind() if factors.ndim else (factors[None],) * len(targets)
+            torch._foreach_mul_([target if target.ndim else target[None] for target in targets], widened)
         elif factors.ndim:
             torch._foreach_mul_(targets, factors.unbind())
         else:
@@ -88,16 +89,22 @@ class Reference:
         for tensor in self.tensors:
             if tensor.is_sparse:  # Repeated indices have to be added up before they are clamped.
                 tensor.copy_(tensor.coalesce())
-        targets = [_as_real(_storage(tensor)) for tensor in self.tensors]
+        targets = self._targets()
         limits = limits.to(self.dtype.to_real())
         torch._foreach_clamp_max_(targets, self._per_tensor(limits))
         torch._foreach_clamp_min_(targets, self._per_tensor(-limits))
+
+    def _targets(self) -> list[Tensor]:
+        """Real views of each stored entry once, for writing."""
+        return self.tensors if self._is_plain else [_as_real(_storage(tensor)) for tensor in self.tensors]
 
     def _per_tensor(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.expand(len(self.tensors)).unbind()
 
     def _blocks(self, size: float) -> tuple[list[Tensor], list[int]]:
         """The entries in blocks, and how many of them each tensor has."""
+        if self._is_plain and max(map(Tensor.numel, self.tensors)) <= size:
+            return self.tensors, [1] * len(self.tensors)
         split = [list(blocks_of(_entries(tensor), size)) for tensor in self.tensors]
         return [block for own in split for block in own], list(map(len, split))
 
@@ -111,7 +118,6 @@ def _entries(tensor: Tensor) -> Tensor:
 
 
 def _storage(tensor: Tensor) -> Tensor:
-    """A view of each stored entry once, for writing."""
     if tensor.layout is not torch.strided:
         return tensor._values() if tensor.is_sparse else tensor.values()
     if 0 in tensor.stride():

@@ -38,7 +38,7 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
 
 def combine(norms: Tensor, p: float) -> Tensor:
     """The p-norm of a whole, from the p-norms of its parts along the last axis."""
-    if norms.shape[-1] == 0:
+    if norms.shape[-1] <= 1:
         return norms.sum(-1)
     if p in (1, 2, math.inf):
         return torch.linalg.vector_norm(norms, p, dim=-1)

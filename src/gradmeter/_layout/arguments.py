@@ -15,29 +15,30 @@ Parameters = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Spread]]:
     """Each parameter once, with its spread. A flat parameter stays whole: its padding has no gradient."""
-    items = _items(given, "parameters")
-    tensors = [item for item in items if isinstance(item, Tensor)]
+    tensors = items = _items(given, "parameters")
     known: dict[int, Spread] = {}
-    if len(tensors) < len(items):
+    if not all(issubclass(kind, Tensor) for kind in set(map(type, items))):
         tensors = []
         for item in items:
             tensors += _of_module(item, known) if isinstance(item, nn.Module) else [_tensor(item)]
     if resting := fsdp2.resting_parameters():
         tensors = [resting.get(id(tensor), tensor) for tensor in tensors]
-    tensors = list(dict(zip(map(id, tensors), tensors)).values())
+    if len(set(map(id, tensors))) < len(tensors):
+        tensors = list({id(tensor): tensor for tensor in tensors}.values())
     if tensors and all(map(_looks_like_a_gradient, tensors)):
         raise TypeError(
             "These tensors have no gradients and can't get any, so they look like gradients themselves. "
             "Pass the parameters, or use gradmeter.get_total_norm for the norm of tensors."
         )
-    return tensors, [known.get(id(tensor)) or _spread(tensor) for tensor in tensors]
+    _require_not_flattened([tensor for tensor in tensors if id(tensor) not in known] if known else tensors)
+    spreads = map(spread_of, tensors)
+    return tensors, list(map(known.get, map(id, tensors), spreads) if known else spreads)
 
 
 def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Spread]]:
     """Bare tensors with their spreads, without marks."""
     tensors = [_tensor(item) for item in _items(given, "tensors") if item is not None]
-    if any(map(fsdp1.is_flattened, tensors)):
-        raise TypeError(FSDP1_NEEDS_MODULE)
+    _require_not_flattened(tensors)
     return tensors, [make_spread(dtensor.spec_of(x)) if isinstance(x, DTensor) else PLAIN for x in tensors]
 
 
@@ -69,10 +70,9 @@ def _of_module(module: nn.Module, known: dict[int, Spread]) -> list[Tensor]:
     return [entry.parameter for entry in entries]
 
 
-def _spread(tensor: Tensor) -> Spread:
-    if fsdp1.is_flattened(tensor):
+def _require_not_flattened(tensors: list[Tensor]) -> None:
+    if any(map(fsdp1.is_flattened, tensors)):
         raise TypeError(FSDP1_NEEDS_MODULE)
-    return spread_of(tensor)
 
 
 def _looks_like_a_gradient(tensor: Tensor) -> bool:

@@ -53,17 +53,16 @@ class Entry:
     def gradient(self) -> Tensor | None:
         """The gradient as torch holds it, which may be a DTensor."""
         gradient = self.parameter.grad
-        return gradient if gradient is None or self.window is None else gradient[self.window]
+        return gradient if gradient is None else self._cut(gradient)
 
     def weights(self) -> Tensor:
-        return self._piece(self.parameter)
+        return self._cut(dtensor.local(self.parameter).detach())
 
     def state(self, optimizer: Any, key: str) -> Tensor | None:
-        """This rank's piece of the optimizer's state `key`, if that is shaped like the parameter."""
+        """The optimizer's state `key` in the form of `gradient`, if it is shaped like the parameter."""
         found = holder_of_state(optimizer).state.get(self.parameter, {}).get(key)
-        return (
-            self._piece(found) if isinstance(found, Tensor) and found.shape == self.parameter.shape else None
-        )
+        is_like = isinstance(found, Tensor) and found.shape == self.parameter.shape
+        return self._cut(found) if is_like else None
 
     def is_in_place(self) -> bool:
         """A quick check that the module still has this parameter. False may also mean a stand-in."""
@@ -71,9 +70,8 @@ class Entry:
             return True
         return self.module._parameters.get(self.attribute) is self.parameter
 
-    def _piece(self, tensor: Tensor) -> Tensor:
-        piece = dtensor.local(tensor).detach()
-        return piece if self.window is None else piece[self.window]
+    def _cut(self, tensor: Tensor) -> Tensor:
+        return tensor if self.window is None else tensor[self.window]
 
 
 def holder_of_state(optimizer: Any) -> Any:

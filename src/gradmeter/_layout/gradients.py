@@ -35,26 +35,33 @@ class Gradients:
         parameters: Sequence[Tensor | None],
         spreads: Sequence[Spread],
         sum_over: SumOver,
+        remember: bool = True,
     ) -> None:
+        """Without `remember` it also serves for optimizer state, which may be placed as gradients are."""
         self.stored = list(gradients)
         self._unsettled: list[_Unsettled] = []
         for row, (gradient, parameter, spread) in enumerate(zip(gradients, parameters, spreads)):
             if isinstance(gradient, DTensor):
-                self.stored[row] = dtensor.local(gradient)
-                placements = dtensor.spec_of(gradient).placements
-                if placements == spread.placements:
-                    continue
-                if spread.mesh is None:
+                if spread.mesh is None or parameter is None:
                     raise TypeError("A gradient is a DTensor but its parameter is not; distribute both")
+                self.stored[row], spec = dtensor.piece_and_spec(gradient)
+                if spec is (notes := notes_of(parameter)).settled_spec:
+                    continue
+                if (placements := spec.placements) == spread.placements:
+                    notes.settled_spec = spec
+                    continue
             elif spread.mesh is None or not isinstance(parameter, DTensor):
                 continue
             elif gradient is not None:
                 placements = (Replicate(),) * len(spread.placements)
+            elif not remember:
+                continue
             else:
                 # Other ranks may have a pending sum here. This one joins it, as it did last time, with zeros.
                 placements = notes_of(parameter).gradient_placements or parameter.placements
             if placements != spread.placements and spread.is_member and parameter is not None:
-                notes_of(parameter).gradient_placements = placements
+                if remember:
+                    notes_of(parameter).gradient_placements = placements
                 self._unsettled.append(_Unsettled(row, parameter, spread, placements))
         self.settled = self._settle(sum_over) if self._unsettled else self.stored
 

@@ -109,10 +109,14 @@ class Notes:
     It lives on the tensor because a weak reference from elsewhere would stop `Module.to` from swapping it.
     """
 
+    __slots__ = ("gradient_placements", "marks", "settled_spec", "spec", "spread")
+
     def __init__(self) -> None:
         self.marks: tuple[Mark, ...] = ()
         self.spec: object = None
         self.spread: Spread | None = None
+        self.settled_spec: object = None
+        """That of a gradient which lay as `spread` says. Comparing placements again would cost far more."""
         self.gradient_placements: tuple[Placement, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -132,11 +136,12 @@ def marks_of(tensor: Tensor) -> tuple[Mark, ...]:
 
 def spread_of(tensor: Tensor) -> Spread:
     spec = dtensor.spec_of(tensor) if isinstance(tensor, DTensor) else None
-    if spec is None and _NOTES not in tensor.__dict__:
-        return PLAIN
-    notes = notes_of(tensor)
+    if type(notes := tensor.__dict__.get(_NOTES)) is not Notes:
+        if spec is None:
+            return PLAIN
+        notes = notes_of(tensor)
     if notes.spread is None or notes.spec is not spec:
-        notes.spec, notes.spread = spec, make_spread(spec, notes.marks)
+        notes.spec, notes.spread, notes.settled_spec = spec, make_spread(spec, notes.marks), None
     return notes.spread
 
 

@@ -100,7 +100,9 @@ class _Measured:
         local = Gradients(gradients, parameters, spreads, sum_over)
         settled = Pieces(local.settled, device)
         self.stored = settled if local.settled is local.stored else Pieces(local.stored, device)
-        self.norm, self._dtype = merge.total(settled, p), result_dtype(parameters)
+        self.norm = merge.total(settled, p)
+        # A plain piece tells its dtype three times as fast as a DTensor.
+        self._dtype = result_dtype([own if x is None else x for own, x in zip(parameters, local.stored)])
 
     @classmethod
     def of_gradients(cls, given: Parameters, norm_type: float | str, pipeline: Group | None) -> "_Measured":

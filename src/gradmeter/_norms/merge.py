@@ -6,6 +6,7 @@ whether it is the one that counts. Tensors on the same groups form a family, and
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -36,9 +37,9 @@ class Merge:
 
     def __init__(self, spreads: Sequence[Spread], pipeline: Axis | None, same_lists: bool) -> None:
         self._pipeline = pipeline
-        rows: dict[Spread, list[int]] = {}
+        rows: dict[Spread, list[int]] = defaultdict(list)
         for row, spread in enumerate(spreads):
-            rows.setdefault(spread, []).append(row)
+            rows[spread].append(row)
         self._plain = _Family()
         families: dict[Hashable, _Family] = {(None, ()): self._plain}
         wanted: set[Axis] = set()

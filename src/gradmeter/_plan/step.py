@@ -68,12 +68,7 @@ class Step:
         """The loss scale that each stored gradient still carries, if any does."""
         self.readings = Readings()
         entries = [entry if owner else None for entry, owner in zip(plan.entries, owners)]
-        self.gradients = Gradients(
-            [entry.gradient() if entry else None for entry in entries],
-            [entry.parameter if entry else None for entry in entries],
-            [entry.spread if entry else PLAIN for entry in entries],
-            sum_over,
-        )
+        self.gradients = _settle(entries, [entry.gradient() if entry else None for entry in entries])
         self.raw = Pieces(self.gradients.settled, plan.device)
         self.old_weights: dict[int, Tensor] = {}
         """The one copy of the local weights, by row, that all trackers of `update` share."""
@@ -103,6 +98,12 @@ class Step:
             return None
         return entry if entry.parameter.requires_grad or self.gradients.stored[row] is not None else None
 
+    def optimizer_state(self, key: str, rows: Sequence[int | None]) -> list[Tensor | None]:
+        """This rank's pieces of it. State that was copied from a gradient may be a pending sum too."""
+        held = [(None, None) if row is None else (self.plan.entries[row], self.owners[row]) for row in rows]
+        states = [entry.state(owner.optimizer, key) if entry and owner else None for entry, owner in held]
+        return _settle([entry for entry, _ in held], states, remember=False).settled
+
     def unscaled(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         return values if self.scales is None else values / self.scales[rows]
 
@@ -122,3 +123,11 @@ class Step:
         if pieces is self.raw.tensors and len(rows) == len(pieces):
             return self.raw
         return Pieces([pieces[row] for row in rows], self.plan.device)
+
+
+def _settle(
+    entries: Sequence[Entry | None], tensors: Sequence[Tensor | None], remember: bool = True
+) -> Gradients:
+    parameters = [entry.parameter if entry else None for entry in entries]
+    spreads = [entry.spread if entry else PLAIN for entry in entries]
+    return Gradients(tensors, parameters, spreads, sum_over, remember)

@@ -17,8 +17,8 @@ from .._matrix.schedule import Matrix
 from .._matrix.spread import measure
 from .._plan import Step
 from .._plan.selection import is_expert_stack
-from . import _sources
-from ._sources import Lazy
+from ._source_names import checked_sources
+from ._sources import Lazy, Sources
 from ._tracker import Probe, Run, Setup, Tables, Tracker
 
 
@@ -48,7 +48,7 @@ class MatrixNorms(Tracker):
         super().__init__(every, match, exclude)
         self._request = Request.of(metrics, rank_rtol, bool(spectrum))
         self._metrics, self._rank_rtol, self._spectrum = self._request
-        self._of = _sources.checked_sources(of)
+        self._of = checked_sources(of)
         self._experts, self._transpose = as_globs(experts, "experts"), as_globs(transpose, "transpose")
 
     def _probe(self, setup: Setup) -> Probe:
@@ -69,8 +69,7 @@ class _Stack(NamedTuple):
 class _MatrixNorms(Probe):
     def __init__(self, setup: Setup, rows: list[int], options: MatrixNorms) -> None:
         super().__init__(setup.plan, rows)
-        self._request, self._of = options._request, options._of
-        self._check = _sources.StateCheck(self._of, setup.plan, setup.owners)
+        self._request, self._sources = options._request, Sources(options._of, setup, rows)
         self._stacks = []
         for name, shape, dtype, _, _, orientation, _ in (self.plan.parameters[row] for row in rows):
             is_stacked = is_expert_stack(name, shape, options._experts)
@@ -82,25 +81,7 @@ class _MatrixNorms(Probe):
             )
 
     def run(self, step: Step) -> Run:
-        trained = [step.trained(row) is not None for row in self.rows]
-        had_gradient = [step.gradients.stored[row] is not None for row in self.rows]
-        found = {}
-
-        def take(source: str) -> None:
-            rows = zip(self.rows, trained, had_gradient)
-            pieces = [_sources.read(step, source, row, had) if own else None for row, own, had in rows]
-            counted = trained if source == "grad" else [piece is not None for piece in pieces]
-            found[source] = self._measure(step, source, pieces, counted)
-
-        if "grad" in self._of:
-            take("grad")
-        if any(source in _sources.UPDATES for source in self._of):
-            _sources.keep_old_weights(step, self.rows)
-        yield None
-        self._check.after_step(step)
-        for source in self._of:
-            if source != "grad":
-                take(source)
+        found = yield from self._sources.visit(step, partial(self._measure, step))
         merged = yield Tables([table for _, table in found.values()])
         for (source, (subjects, _)), table in zip(found.items(), merged.sums):
             keys = tuple(f"{source}/{metric}/{name}" for metric in self._request.metrics for name in subjects)

@@ -1,31 +1,20 @@
 """The tensors that trackers can measure: gradients, updates, weights and optimizer state."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._collectives import distinct
 from .._kernels import blocks_of
 from .._layout.entries import holder_of_state
-from .._plan import Plan, Step
+from .._plan import Step
 from .._plan.step import Owner
+from ._source_names import BUILT_IN, UPDATES, StateCheck
+from ._tracker import Setup
 
-UPDATES = ("update", "update_no_decay")
-_BUILT_IN = ("grad", *UPDATES, "param")
-_SLIPS = {
-    "grads",
-    "gradient",
-    "gradients",
-    "updates",
-    "params",
-    "parameter",
-    "parameters",
-    "weight",
-    "weights",
-}
+T = TypeVar("T")
 
 
 class Lazy(NamedTuple):
@@ -54,47 +43,47 @@ class Lazy(NamedTuple):
         return found if self.scale is None else found.div_(self.scale.to(found.device))
 
 
-def checked_sources(of: str | Iterable[str]) -> tuple[str, ...]:
-    sources = tuple(dict.fromkeys(of)) if isinstance(of, Iterable) and not isinstance(of, str) else (of,)
-    for source in sources or ("",):
-        if not isinstance(source, str) or not source or "/" in source or source.lower() in _SLIPS:
-            raise ValueError(_unknown(source, "an optimizer's state, such as exp_avg"))
-    return sources
+class Sources:
+    """Shows a tracker each source of its parameters, at the moment of the step at which that is right."""
+
+    def __init__(self, names: Sequence[str], setup: Setup, rows: Sequence[int]) -> None:
+        self._names, self._rows = names, rows
+        self._check = StateCheck(names, setup.plan, setup.owners)
+
+    def visit(
+        self, step: Step, measure: Callable[[str, list[Lazy | None], list[bool]], T]
+    ) -> Generator[None, Any, dict[str, T]]:
+        """What `measure(source, pieces, counted)` gives for each. It yields while the optimizers step.
+
+        A missing gradient is counted, as zeros. Missing optimizer state is not.
+        """
+        rows = [row if step.trained(row) else None for row in self._rows]
+        had_gradient = [step.gradients.stored[row] is not None for row in self._rows]
+
+        def take(source: str) -> T:
+            if source in BUILT_IN:
+                pairs = zip(rows, had_gradient)
+                pieces = [None if row is None else _read(step, source, row, had) for row, had in pairs]
+            else:
+                pieces = [None if x is None else Lazy(x) for x in step.optimizer_state(source, rows)]
+            counted = [x is not None for x in (rows if source == "grad" else pieces)]
+            return measure(source, pieces, counted)
+
+        found = {"grad": take("grad")} if "grad" in self._names else {}
+        if any(name in UPDATES for name in self._names):
+            _keep_old_weights(step, self._rows)
+        yield None
+        self._check.after_step(step)
+        return found | {name: take(name) for name in self._names if name != "grad"}
 
 
-class StateCheck:
-    """Raises on every rank if a source is neither built in nor a key of any optimizer's state.
-
-    torch's own optimizers are tried out at set-up. Others show their keys only once they have stepped.
-    """
-
-    def __init__(self, sources: Sequence[str], plan: Plan, owners: Sequence[Owner | None]) -> None:
-        self._plan, self._unseen = plan, [source for source in sources if source not in _BUILT_IN]
-        self._check(owners, _keys_in_advance)
-
-    def after_step(self, step: Step) -> None:
-        self._check(step.owners, lambda owner: _keys_of(holder_of_state(owner.optimizer)) or None)
-
-    def _check(self, owners: Sequence[Owner | None], find: Callable[[Owner], set[str] | None]) -> None:
-        if not self._unseen:
-            return
-        own = [find(owner) for owner in {id(owner.group): owner for owner in owners if owner}.values()]
-        answers = distinct((sorted(set().union(*filter(None, own))), None in own), self._plan.team)
-        known = sorted({key for (keys, _), _ in answers for key in keys})
-        self._unseen = [source for source in self._unseen if source not in known]
-        if self._unseen and not any(is_unsure for (_, is_unsure), _ in answers):
-            raise ValueError(
-                _unknown(self._unseen[0], f"the optimizers' state: {', '.join(known) or 'none'}")
-            )
-
-
-def keep_old_weights(step: Step, rows: Sequence[int]) -> None:
+def _keep_old_weights(step: Step, rows: Sequence[int]) -> None:
     for row in rows:
         if row not in step.old_weights and (entry := step.trained(row)):
             step.old_weights[row] = entry.weights().clone()
 
 
-def read(step: Step, source: str, row: int, had_gradient: bool) -> Lazy | None:
+def _read(step: Step, source: str, row: int, had_gradient: bool) -> Lazy | None:
     """This rank's piece, if any, of a parameter that is being trained. `grad` comes before the step."""
     entry, owner = step.plan.entries[row], step.owners[row]
     assert entry and owner
@@ -107,9 +96,6 @@ def read(step: Step, source: str, row: int, had_gradient: bool) -> Lazy | None:
         )
     if source == "param":
         return Lazy(entry.weights())
-    if source not in UPDATES:
-        state = entry.state(owner.optimizer, source)
-        return None if state is None else Lazy(state)
     decay = _decoupled_decay(owner) if source == "update_no_decay" and had_gradient else None
     return Lazy(
         entry.weights(), step.old_weights[row], None if decay is None else step.applied.double() * decay
@@ -139,29 +125,3 @@ def _decoupled_decay(owner: Owner) -> Any:
         )
         is_decoupled = not isinstance(optimizer, kinds)
     return group["lr"] * group["weight_decay"] if is_decoupled else None
-
-
-def _keys_of(optimizer: Any) -> set[str]:
-    states = ((own, state) for own, state in optimizer.state.items() if isinstance(own, Tensor))
-    return {
-        key
-        for own, state in states
-        for key, x in state.items()
-        if getattr(x, "shape", None) == own.shape != ()
-    }
-
-
-def _keys_in_advance(owner: Owner) -> set[str] | None:
-    kind = type(holder_of_state(owner.optimizer))
-    if not kind.__module__.startswith("torch.optim.") or kind in (torch.optim.LBFGS, torch.optim.SparseAdam):
-        return None
-    trial = torch.ones(2, 2, device="cpu", requires_grad=True)
-    trial.grad = torch.ones_like(trial)
-    shaping = {key: owner.group[key] for key in ("momentum", "amsgrad", "centered") if key in owner.group}
-    optimizer: Any = kind([trial], **shaping)
-    optimizer.step()
-    return _keys_of(optimizer)
-
-
-def _unknown(source: object, others: str) -> str:
-    return f"Unknown source {source!r}. The sources are {', '.join(_BUILT_IN)}, and {others}."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 from .._format.keys import STATS, Globs
 from .._kernels import Column, Pieces, batches_of, merge_stats
 from .._plan import Step
-from . import _sources
-from ._sources import Lazy
+from ._source_names import checked_sources
+from ._sources import Lazy, Sources
 from ._tracker import Probe, Run, Setup, Tables, Tracker, ratio
 
 _BATCH = 1 << 22  # Entries of an update that exist at one time.
@@ -31,7 +32,7 @@ class Stats(Tracker):
         exclude: Globs | None = None,
     ) -> None:
         super().__init__(every, match, exclude)
-        self._of = _sources.checked_sources(of)
+        self._of = checked_sources(of)
 
     def _probe(self, setup: Setup) -> Probe:
         return _Stats(setup, self._select(setup.plan.names), self._of)
@@ -40,8 +41,8 @@ class Stats(Tracker):
 class _Stats(Probe):
     def __init__(self, setup: Setup, rows: list[int], shown: tuple[str, ...]) -> None:
         super().__init__(setup.plan, rows)
-        self._shown, self._check = shown, _sources.StateCheck(shown, setup.plan, setup.owners)
-        self._sources = tuple(dict.fromkeys(shown + ("param",) * ("update" in shown)))
+        self._shown = shown
+        self._sources = Sources(tuple(dict.fromkeys(shown + ("param",) * ("update" in shown))), setup, rows)
         self._numel = self.plan.upload([self.plan.parameters[row].numel for row in rows])
         self._keys = {
             (source, metric): (f"{source}/{metric}", *self.plan.keys(f"{source}/{metric}", rows))
@@ -50,33 +51,11 @@ class _Stats(Probe):
         }
 
     def run(self, step: Step) -> Run:
-        trained = [row if step.trained(row) else None for row in self.rows]
-        had_gradient = [step.gradients.stored[row] is not None for row in self.rows]
-        tables = {}
-        if "grad" in self._sources:
-            table = step.local_stats(self.rows)
-            sizes = step.unscaled(table[:, : Column.NONZERO].T, self.index).T
-            tables["grad"] = torch.cat([sizes, table[:, Column.NONZERO :]], 1), had_gradient
-        if any(source in _sources.UPDATES for source in self._sources):
-            _sources.keep_old_weights(step, self.rows)
-        yield None
-        self._check.after_step(step)
-        for source in self._sources:
-            if source != "grad":
-                pairs = zip(trained, had_gradient)
-                found = [None if row is None else _sources.read(step, source, row, had) for row, had in pairs]
-                tables[source] = _local_stats(found, self.plan.device), [x is not None for x in found]
-        merged = yield Tables(
-            [
-                self.plan.upload([row is not None for row in trained]),
-                *(self._sums(*x) for x in tables.values()),
-            ],
-            [table[:, Column.MAX_ABS] for table, _ in tables.values()],
-            [table[:, Column.MIN_ABS] for table, _ in tables.values()],
-        )
-        norms, is_trained = {}, merged.sums[0] > 0
-        for source, sums, largest, smallest in zip(tables, merged.sums[1:], merged.largest, merged.smallest):
-            counted = is_trained if source == "grad" else sums[-1] > 0
+        tables = yield from self._sources.visit(step, partial(self._tables, step))
+        merged = yield Tables(*zip(*tables.values()))
+        norms = {}
+        for source, table, largest, smallest in zip(tables, *merged):
+            sums, counted = table[:-1], table[-1] > 0
             keep = torch.cat([counted.any()[None], counted])
             metrics = self._metrics(sums, largest, smallest, counted)
             norms[source] = metrics["norm"], keep
@@ -88,10 +67,20 @@ class _Stats(Probe):
             (update, keep), (weights, _) = norms["update"], norms["param"]
             step.readings.add(self._keys["update", "ratio"], ratio(update, weights), keep)
 
-    def _sums(self, table: Tensor, present: Sequence[bool]) -> Tensor:
-        norm, total, _, _, nonzero, nonfinite = table.unbind(1)
+    def _tables(
+        self, step: Step, source: str, pieces: Sequence[Lazy | None], counted: Sequence[bool]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """This rank's sums, ending with rows for present and counted; its maxima; and its minima."""
+        if source == "grad":  # Through the step, whose norms then need no read of their own.
+            table = step.local_stats(self.rows)
+            sizes = step.unscaled(table[:, : Column.NONZERO].T, self.index).T
+            table = torch.cat([sizes, table[:, Column.NONZERO :]], 1)
+        else:
+            table = _local_stats(pieces, self.plan.device)
+        norm, total, smallest, largest, nonzero, nonfinite = table.unbind(1)
         sums = torch.stack([norm.square(), total, nonzero, nonfinite]) * self.plan.pieces[self.index]
-        return torch.cat([sums, self.plan.upload([present])])
+        flags = self.plan.upload([[piece is not None for piece in pieces], counted])
+        return torch.cat([sums, flags]), largest, smallest
 
     def _metrics(self, sums: Tensor, largest: Tensor, smallest: Tensor, counted: Tensor) -> dict[str, Tensor]:
         """Each metric for the whole, and then for each parameter."""
