@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench setup browser
@@ -9,7 +10,7 @@ demo: $(VENV)/.package
 	$(BIN)/gradmeter demo
 
 test: setup browser network
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# Tests run side by side, and OpenMP's idle threads spin. A test that wants more threads asks for them.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

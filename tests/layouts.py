@@ -270,8 +270,6 @@ def pipeline(kind=ScheduleGPipe, tied=False, sharded=False):
     stages = [
         PipelineStage(c, n, len(cuts) - 1, torch.device("cpu"), group=group) for c, n in zip(chunks, numbers)
     ]
-    for one in stages if torch.__version__ < "2.10" else ():
-        one._get_init_p2p_neighbors_ops = list  # Its greeting sends an int64 to a float32, which aborts gloo.
     job, scales = Job(chunks, _along(mesh["dp"]), tied, mesh["pp"]), []
     schedule = kind(stages if len(stages) > 1 else stages[0], 2, lambda *x: loss_of(*x) * scales[-1])
 

@@ -13,6 +13,9 @@ for name in ("pytest", "hypothesis", "torch.distributed.tensor.parallel", "tests
 for name in gradmeter.__all__:
     getattr(gradmeter, name)
 
+if torch.__version__ < "2.10":  # A pipeline stage's greeting sends an int64 to a float32, which aborts gloo.
+    torch.distributed.pipelining.PipelineStage._get_init_p2p_neighbors_ops = lambda stage: []
+
 # Loads the compiled loops. The tensors are too small to start any thread, which a fork would lose.
 for dtype in (torch.float32, torch.bfloat16, torch.float64):
     parameter = torch.nn.Parameter(torch.ones(2, dtype=dtype))

@@ -3,6 +3,7 @@
 import copy
 import runpy
 import traceback
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 only_our_warnings = pytest.mark.filterwarnings("ignore", "error:::gradmeter.*")
 """Trainers warn of much, such as a lack of GPUs and of data-loading workers."""
+
+
+def on_layouts(checks, *layouts):
+    """A case for each check on each layout, by name."""
+    return {f"{x.__name__[1:]}-{layout}": partial(x, layout) for x in checks for layout in layouts}
 
 
 def run_cases(rank, cases, folder):

@@ -2,7 +2,6 @@
 
 import csv
 import math
-from functools import partial
 from importlib import import_module
 
 import pytest
@@ -136,12 +135,8 @@ def _resuming(layout, folder):
     assert len(list(folder.rglob("run.json"))) == 1
 
 
-def _cases(*layouts):
-    checks = (_norms, _trackers, _skipping, _resuming)
-    return {f"{x.__name__[1:]}-{layout}": partial(x, layout) for x in checks for layout in layouts}
-
-
-ALONE, SPREAD = _cases("auto"), _cases("ddp", "fsdp2")
+CHECKS = (_norms, _trackers, _skipping, _resuming)
+ALONE, SPREAD = cases.on_layouts(CHECKS, "auto"), cases.on_layouts(CHECKS, "ddp", "fsdp2")
 
 
 @pytest.mark.parametrize("name", ALONE)

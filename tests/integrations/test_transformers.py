@@ -117,15 +117,10 @@ def _accelerate(folder):
     assert (model is plain) == (workers() == 1)
 
 
-def _cases(*layouts):
-    checks = (_norms, _trackers, _skipping, _resuming)
-    found = {f"{x.__name__[1:]}-{layout}": partial(x, layout) for x in checks for layout in layouts}
-    return {**found, "accelerate": _accelerate}
-
-
-ALONE, SPREAD = _cases("plain", "lora"), _cases("ddp", "lora", "fsdp2")
+CHECKS = (_norms, _trackers, _skipping, _resuming)
+ALONE = cases.on_layouts(CHECKS, "plain", "lora") | {"accelerate": _accelerate}
+SPREAD = cases.on_layouts(CHECKS, "ddp", "lora", "fsdp2") | {"accelerate": _accelerate, "retied": _retied}
 del SPREAD["resuming-fsdp2"]  # The Trainer itself can't resume a model that was sharded as it was loaded.
-SPREAD["retied"] = _retied
 
 
 @pytest.mark.parametrize("name", ALONE)
