@@ -53,6 +53,7 @@ def test_values_come_back_exactly(tmp_path):
 @pytest.mark.parametrize("seed", range(5))
 def test_it_does_not_matter_how_steps_were_batched(tmp_path, monkeypatch, seed, extent_bytes):
     monkeypatch.setattr(launch, "_EXTENT_BYTES", extent_bytes)
+    monkeypatch.setattr(launch, "_CACHE_BYTES", seed * 10_000)
     random, written = np.random.default_rng(seed), []
     for step in range(1, 41):
         keys = tuple(f"k{number}" for number in random.permutation(300)[: random.choice([1, 3, 300])])

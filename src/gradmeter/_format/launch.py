@@ -13,6 +13,7 @@ import pyarrow as pa
 from . import files, messages
 from .batch import Batch
 
+_CACHE_BYTES = 256 << 20
 _SEARCH_BYTES = 1 << 12
 _EXTENT_BYTES = 1 << 18  # Slow steps are written one at a time, and read far faster many at a time.
 
@@ -29,9 +30,22 @@ class Extent(NamedTuple):
     """Of its bytes in the file, which is far quicker to check again than its contents."""
 
 
+class Cache:
+    """Keeps the first batches that it is offered. Reads go from first to last, so evicting would not pay."""
+
+    def __init__(self) -> None:
+        self.batches: dict[tuple[Path, int, int], Batch] = {}
+        self._bytes = 0
+
+    def offer(self, path: Path, extent: Extent, batch: Batch) -> None:
+        if self._bytes < _CACHE_BYTES:
+            self.batches[path, extent.start, extent.crc] = batch
+            self._bytes += 2 * batch.values.nbytes + batch.offsets.nbytes + 4096
+
+
 class Launch:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, cache: Cache) -> None:
+        self.path, self._cache = path, cache
         self._seen: object = None
         self._warned = False
         self._forget()
@@ -48,10 +62,12 @@ class Launch:
             self._warn(f"can't be read ({error.strerror})")
 
     def read(self, extent: Extent) -> Batch:
+        if (batch := self._cache.batches.get((self.path, extent.start, extent.crc))) is not None:
+            return batch
         with self.path.open("rb") as file:
             if (data := _reread(file, extent)) is None:
                 raise files.RunFolderError(f"{self.path} changed while it was being read; load the run again")
-        return messages.decode(data, extent.keys)
+        return messages.decode(data)
 
     def _forget(self) -> None:
         self.extents: list[Extent] = []
@@ -89,9 +105,11 @@ class Launch:
         if not (found := list(takewhile(self._accept, messages.checked(data)))):
             return None
         *_, last_start, end = 0, *(message.end for message in found)
-        keys, steps = messages.contents(found)
+        batch = messages.join([message.records for message in found])
+        steps = batch.steps
         first, last = (steps.min(), steps.max()) if len(steps) else [found[0].notes[b"first_step"]] * 2
-        self.extents.append(Extent(start, end, keys, int(first), int(last), zlib.crc32(data[:end])))
+        self.extents.append(Extent(start, end, batch.keys, int(first), int(last), zlib.crc32(data[:end])))
+        self._cache.offer(self.path, self.extents[-1], batch)
         return start + last_start, start + end
 
     def _accept(self, message: messages.Message) -> bool:

@@ -54,23 +54,24 @@ def checked(data: bytes) -> Iterator[Message]:
         yield Message(records, notes, source.tell() - len(HEADER))
 
 
-def contents(messages: Sequence[Message]) -> tuple[tuple[str, ...], np.ndarray]:
-    """The keys of these messages, in order of first appearance, and the step of each value."""
-    table = pa.Table.from_batches([message.records for message in messages])
-    return _key_names(table["key"].unique()), _joined(table["step"]).values.to_numpy()
-
-
-def decode(data: bytes, keys: tuple[str, ...]) -> Batch:
-    """Messages that `checked` has passed before, as one batch. `keys` are those that `contents` gave."""
-    names, *lists = (
-        pa.ipc.open_stream(pa.BufferReader(HEADER + data), options=_READ_OPTIONS).read_all().columns
+def join(records: Sequence[pa.RecordBatch]) -> Batch:
+    """As one batch, whose keys are in order of first appearance."""
+    whole = (
+        records[0] if len(records) == 1 else pa.Table.from_batches(records).combine_chunks().to_batches()[0]
     )
-    steps, values = map(_joined, lists)
-    batch = Batch(keys, steps.offsets.to_numpy(), steps.values.to_numpy(), values.values.to_numpy())
-    if len(names) == len(keys):
-        return batch
-    numbers = _joined(names.dictionary_encode()).indices.to_numpy()
-    return Batch.sorted(keys, np.repeat(numbers, np.diff(batch.offsets)), batch.steps, batch.values)
+    names, steps, values = whole.columns
+    offsets, columns = steps.offsets.to_numpy(), (steps.values.to_numpy(), values.values.to_numpy())
+    if len(records) == 1:
+        return Batch(_key_names(names), offsets, *columns)
+    numbered = names.dictionary_encode()
+    owners = np.repeat(numbered.indices.to_numpy(), np.diff(offsets))
+    return Batch.sorted(_key_names(numbered.dictionary), owners, *columns)
+
+
+def decode(data: bytes) -> Batch:
+    """Messages that `checked` has passed before, as one batch."""
+    stream = pa.ipc.open_stream(pa.BufferReader(HEADER + data), options=_READ_OPTIONS)
+    return join(stream.read_all().to_batches())
 
 
 def is_header(message: bytes) -> bool:
@@ -78,10 +79,6 @@ def is_header(message: bytes) -> bool:
         return pa.ipc.open_stream(pa.BufferReader(message)).schema == SCHEMA
     except (pa.ArrowException, OSError):
         return False
-
-
-def _joined(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def _checksum(records: pa.RecordBatch, notes: Notes) -> bytes:

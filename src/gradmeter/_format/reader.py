@@ -7,10 +7,8 @@ from pathlib import Path
 
 from . import files
 from .batch import Batch
-from .launch import Extent, Launch
+from .launch import Cache, Extent, Launch
 from .manifest import read_manifest
-
-_CACHE_BYTES = 256 << 20
 
 
 class RunReader:
@@ -24,14 +22,13 @@ class RunReader:
             raise files.RunFolderError(f"{self.path} is a file, not a gradmeter run folder")
         self._manifest = read_manifest(self.path) if self.path.is_dir() else None
         self._launches: dict[Path, Launch] = {}
-        self._cache: dict[tuple[Path, int, int], Batch] = {}
-        self._cached_bytes = 0
+        self._cache = Cache()
         self.refresh()
 
     def refresh(self) -> None:
         """Takes in what has been written since the last call."""
         paths = files.launch_paths(self.path).values() if self.path.is_dir() else [self.path]
-        self._launches = {path: self._launches.get(path) or Launch(path) for path in paths}
+        self._launches = {path: self._launches.get(path) or Launch(path, self._cache) for path in paths}
         for launch in self._launches.values():
             launch.refresh()
 
@@ -54,7 +51,7 @@ class RunReader:
         seen = set()
         for launch, extent, end in self._visible():
             if extent.last_step >= end:
-                batch = self._read(launch, extent).before(end)
+                batch = launch.read(extent).before(end)
                 counts = batch.offsets[1:] - batch.offsets[:-1]
                 found.update((key, None) for key, count in zip(batch.keys, counts) if count)
             elif id(extent.keys) not in seen:
@@ -75,7 +72,7 @@ class RunReader:
                 and extent.first_step <= last
                 and (not wanted or wanted(extent.keys))
             ):
-                batch = self._read(launch, extent)
+                batch = launch.read(extent)
                 yield batch if extent.last_step < end else batch.before(end)
 
     def _visible(self) -> Iterator[tuple[Launch, Extent, int]]:
@@ -85,12 +82,3 @@ class RunReader:
             starts = (later.first_step for later in launches[number + 1 :] if later.first_step is not None)
             end = min(starts, default=sys.maxsize)
             yield from ((launch, extent, end) for extent in launch.extents if extent.first_step < end)
-
-    def _read(self, launch: Launch, extent: Extent) -> Batch:
-        # Reads go from first to last, so evicting old batches would only make every read a miss.
-        if (batch := self._cache.get((launch.path, extent.start, extent.crc))) is None:
-            batch = launch.read(extent)
-            if self._cached_bytes < _CACHE_BYTES:
-                self._cache[launch.path, extent.start, extent.crc] = batch
-                self._cached_bytes += 2 * batch.values.nbytes + batch.offsets.nbytes + 4096
-        return batch
