@@ -3,7 +3,9 @@
 The parameter lists are real. Each local piece is tiny, so that only the bookkeeping is timed.
 """
 
+import statistics
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -59,20 +61,36 @@ def counted(call):
     return counts.operators, counts.collectives, counts.bytes
 
 
-def row_for(name, ranks, layers, kinds):
+def in_job(ranks, function, *arguments):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        return function(ranks, *arguments)
+    finally:
+        dist.destroy_process_group()
+
+
+def tenfold_cost(ranks):
+    """The two sizes take turns of a few calls, so that the smaller has its tensors in the cache."""
+    sizes = [list(build(ranks, layers, DENSE).parameters()) for layers in (126, 1263)]
+    ratios = []
+    for _ in range(15):
+        calls = ({"": partial(gradmeter.clip_grad_norm_, parameters, 1e-3)} for parameters in sizes)
+        small, large = (side_by_side(call, rounds=3, pause=0)[""] for call in calls)
+        ratios.append(large / small)
+    return statistics.median(ratios)
+
+
+def row_for(ranks, name, layers, kinds):
     model = build(ranks, layers, kinds)
     parameters = list(model.parameters())
     optimizer, start = Idle(parameters), time.perf_counter()
     with gradmeter.attach(model, optimizer, clip=1e-3):
         set_up = time.perf_counter() - start
         calls = {"ours": lambda: gradmeter.clip_grad_norm_(parameters, 1e-3), "step": optimizer.step}
-        # torch's clip raises on more than one mesh, and takes minutes to start on ten thousand tensors.
-        if kinds is DENSE and len(parameters) < 2000:
+        if kinds is DENSE:  # torch's clip raises on more than one mesh.
             calls["torch"] = lambda: nn.utils.clip_grad_norm_(parameters, 1e-3)
         times = side_by_side(calls, rounds=21, pause=0)
         counts = [" / ".join(f"{x:,}" for x in counted(calls[which])) for which in ("ours", "step")]
-    dist.destroy_process_group()
     peer = f"{times['torch'] * 1e3:.1f} ms" if "torch" in times else ""
     ours, step = (f"{times[which] * 1e3:.1f} ms" for which in ("ours", "step"))
     return (
@@ -90,9 +108,10 @@ def row_for(name, ranks, layers, kinds):
 
 def main():
     torch.set_num_threads(1)
-    row_for("warm-up", 8, 1, DENSE)
-    rows = [row_for(name, ranks, *model) for name, model in MODELS.items() for ranks in (8, 4096, 16384)]
-    rows.append(row_for("Ten times 405B", 4096, 1263, DENSE))
+    in_job(8, row_for, "warm-up", 1, DENSE)
+    rows = [
+        in_job(ranks, row_for, name, *model) for name, model in MODELS.items() for ranks in (8, 4096, 16384)
+    ]
     counts = "Operators / collectives / bytes"
     header = [
         "Model",
@@ -106,3 +125,5 @@ def main():
         "`attach`",
     ]
     print_table("Host time on one rank of a large job", header, rows)
+    ratio = in_job(4096, tenfold_cost)
+    print(f"\nTen times the tensors of 405B, on 4,096 ranks, take {ratio:.1f} times as long.")

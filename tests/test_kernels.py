@@ -38,6 +38,21 @@ def test_large_pieces_match_the_oracle(kernel, dtype):
     assert torch.equal(table[:-1, 0], batch.norms()[:-1])
 
 
+def test_long_lists_of_mixed_pieces_keep_their_rows(kernel):
+    makers = [
+        lambda x: None,
+        lambda x: torch.empty(0),
+        lambda x: torch.tensor([x]),
+        lambda x: torch.tensor([x], dtype=torch.float64),
+        lambda x: torch.tensor([x, 7, 0, 7])[::2],
+        lambda x: torch.tensor([-x * 1j]).conj().imag,
+    ]
+    choices = [2] * 300 + [0] * 600 + torch.randint(len(makers), (300,)).tolist() + [3] * 600
+    batch = Pieces([makers[choice](float(row)) for row, choice in enumerate(choices)], CPU)
+    assert batch.stats()[:, 1].tolist() == [row * (choice > 1) for row, choice in enumerate(choices)]
+    assert len(batch._parts) == 3
+
+
 def test_missing_and_empty_pieces_get_neutral_rows(kernel):
     batch = Pieces([None, torch.tensor([-2.0]), torch.empty(0, 3)], CPU)
     neutral = [0, 0, math.inf, 0, 0, 0]

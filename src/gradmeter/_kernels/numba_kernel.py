@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import torch
@@ -41,8 +42,9 @@ class Kernel(Reference):
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__(tensors)
-        addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
-        counts = np.fromiter(map(Tensor.numel, tensors), np.int64, len(tensors))
+        # In one pass, since thousands of tensors don't stay in the cache for a second.
+        pairs = chain.from_iterable(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
+        addresses, counts = np.fromiter(pairs, np.int64, 2 * len(tensors)).reshape(-1, 2).T
         if not addresses.all():
             raise RuntimeError("A tensor's storage has been freed, so it can't be measured")
         self._whole = _Segments(addresses, counts, tensors)

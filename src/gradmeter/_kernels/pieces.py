@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
+from itertools import compress, count
 from operator import attrgetter
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from .choice import fast_kernel
 from .reference import Reference
 from .tables import EMPTY_STATS, move, upload
 
+_AT_ONCE = 256
 _IS_CPU, _DEVICE, _DTYPE = map(attrgetter, ("is_cpu", "device", "dtype"))
 
 
@@ -33,6 +34,11 @@ class Pieces:
                 raise TypeError(f"A norm needs floating-point or complex tensors, but one is {first.dtype}")
             kernel = (fast_kernel(first.device, first.dtype) if is_one_span(first) else None) or Reference
             self._parts.append((rows, kernel(own)))
+
+    def one_of_each_kind(self) -> list[Tensor] | None:
+        """Pieces that have all the dtypes between them, or None if any piece is missing or empty."""
+        is_complete = sum(len(rows) for rows, _ in self._parts) == len(self.tensors)
+        return [kernel.tensors[0] for _, kernel in self._parts] if is_complete else None
 
     def norms(self, p: float = 2.0) -> Tensor:
         return self._gather(lambda rows, kernel: kernel.norms(p), [0.0])[:, 0]
@@ -90,16 +96,27 @@ class Pieces:
 
 
 def _by_kind(tensors: Sequence[Tensor | None]) -> list[tuple[list[int], list[Tensor]]]:
-    """The rows and tensors that share a device, a dtype and a way of lying in memory, without empty ones."""
-    sizes = [0 if tensor is None else tensor.numel() for tensor in tensors]
-    rows, own = list(compress(range(len(sizes)), sizes)), cast(list[Tensor], list(compress(tensors, sizes)))
-    # With thousands of tensors a Python call for each is most of a step's time, so whole lists are asked.
-    devices = [None] * len(own) if all(map(_IS_CPU, own)) else list(map(_DEVICE, own))
-    traits = [devices, list(map(_DTYPE, own)), are_one_span(own)]
-    if own and all(trait.count(trait[0]) == len(own) for trait in traits):
-        return [(rows, own)]
+    """The rows and tensors that share a device, a dtype and a way of lying in memory, without empty ones.
+
+    A Python call for each of thousands of tensors would be most of a step's time. So each question goes to
+    many at once, though to no more than stay in the processor's cache until the next.
+    """
     kinds: dict[tuple[object, ...], tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
-    for row, tensor, kind in zip(rows, own, zip(*traits)):
-        kinds[kind][0].append(row)
-        kinds[kind][1].append(tensor)
+    for start in range(0, len(tensors), _AT_ONCE):
+        some = tensors[start : start + _AT_ONCE]
+        sizes = [0 if tensor is None else tensor.numel() for tensor in some]
+        if not (own := cast(list[Tensor], list(compress(some, sizes)))):
+            continue
+        rows = compress(count(start), sizes)
+        devices = [own[0].device] * len(own) if all(map(_IS_CPU, own)) else list(map(_DEVICE, own))
+        traits: list[list[Any]] = [devices, list(map(_DTYPE, own)), are_one_span(own)]
+        if all(trait.count(trait[0]) == len(own) for trait in traits):
+            kind_rows, kind_tensors = kinds[next(zip(*traits))]
+            kind_rows += rows
+            kind_tensors += own
+        else:
+            for row, tensor, kind in zip(rows, own, zip(*traits)):
+                kind_rows, kind_tensors = kinds[kind]
+                kind_rows.append(row)
+                kind_tensors.append(tensor)
     return list(kinds.values())

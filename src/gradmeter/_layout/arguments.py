@@ -30,15 +30,17 @@ def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Spread]]:
             "These tensors have no gradients and can't get any, so they look like gradients themselves. "
             "Pass the parameters, or use gradmeter.get_total_norm for the norm of tensors."
         )
-    _require_not_flattened([tensor for tensor in tensors if id(tensor) not in known] if known else tensors)
-    spreads = map(spread_of, tensors)
-    return tensors, list(map(known.get, map(id, tensors), spreads) if known else spreads)
+    spreads = [spread_of(tensor) for tensor in tensors if not fsdp1.is_flattened(tensor)]
+    if known or len(spreads) < len(tensors):
+        spreads = [_spread(tensor, known) for tensor in tensors]
+    return tensors, spreads
 
 
 def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Spread]]:
     """Bare tensors with their spreads, without marks."""
     tensors = [_tensor(item) for item in _items(given, "tensors") if item is not None]
-    _require_not_flattened(tensors)
+    if any(map(fsdp1.is_flattened, tensors)):
+        raise TypeError(FSDP1_NEEDS_MODULE)
     return tensors, [make_spread(dtensor.spec_of(x)) if isinstance(x, DTensor) else PLAIN for x in tensors]
 
 
@@ -70,9 +72,11 @@ def _of_module(module: nn.Module, known: dict[int, Spread]) -> list[Tensor]:
     return [entry.parameter for entry in entries]
 
 
-def _require_not_flattened(tensors: list[Tensor]) -> None:
-    if any(map(fsdp1.is_flattened, tensors)):
+def _spread(tensor: Tensor, known: dict[int, Spread]) -> Spread:
+    """Only a module tells how its flattened parameters are spread."""
+    if fsdp1.is_flattened(tensor) and id(tensor) not in known:
         raise TypeError(FSDP1_NEEDS_MODULE)
+    return known.get(id(tensor)) or spread_of(tensor)
 
 
 def _looks_like_a_gradient(tensor: Tensor) -> bool:

@@ -101,8 +101,7 @@ class _Measured:
         settled = Pieces(local.settled, device)
         self.stored = settled if local.settled is local.stored else Pieces(local.stored, device)
         self.norm = merge.total(settled, p)
-        # A plain piece tells its dtype three times as fast as a DTensor.
-        self._dtype = result_dtype([own if x is None else x for own, x in zip(parameters, local.stored)])
+        self._dtype = result_dtype(self.stored.one_of_each_kind() or parameters)
 
     @classmethod
     def of_gradients(cls, given: Parameters, norm_type: float | str, pipeline: Group | None) -> "_Measured":
