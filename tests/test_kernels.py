@@ -5,12 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradmeter
-from gradmeter._kernels import Pieces, numba_kernel
+from gradmeter._kernels import Pieces, numba_kernel, numba_loops
 from tests.support import close, oracle_norm, wide, with_grad
 
 CPU = torch.device("cpu")
@@ -169,6 +170,29 @@ def test_it_works_with_nowhere_to_cache(tmp_path):
     done = python(code, PYTHONPATH=str(tmp_path), **homes)
     assert done.stdout.split() == ["2.0", str(package / "__init__.py")]
     assert "gradmeter" not in done.stderr
+
+
+def test_no_two_versions_of_a_loop_share_a_cache_file_and_a_damaged_cache_is_passed_over(
+    tmp_path, monkeypatch
+):
+    """Ranks that compiled for different dtypes at once could otherwise end up with each other's code."""
+
+    def norms(*dtypes):
+        monkeypatch.setattr(numba_loops.squares, "_versions", {})
+        return Pieces([torch.tensor([3, 4], dtype=dtype) for dtype in dtypes], CPU).norms().tolist()
+
+    def files():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
+
+    monkeypatch.delenv("GRADMETER_KERNEL", raising=False)
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert norms(torch.float32, torch.bfloat16) == [5, 5]
+    written = files()
+    assert sorted(path.name[-6:] for path in written if path.suffix == ".nbc") == [".1.nbc"] * 2
+    assert norms(torch.bfloat16, torch.float32) == [5, 5] and files() == written
+    for path in written:
+        path.write_bytes(path.read_bytes()[:40])
+    assert norms(torch.float32) == [5]
 
 
 def test_without_numba_it_warns_once_and_is_still_right():

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from . import numba_loops as loops
 from .numba_bits import converts_float16
+from .numba_compile import Loop
 from .reference import Reference
 from .tables import Column
 
@@ -54,7 +54,8 @@ class Kernel(Reference):
             return self._whole.roots(loops.squares)
         chunks = np.empty(self._whole.ends[-1])
         self._whole.run(loops.p_norms, float(p), chunks)
-        return torch.from_numpy(loops.merge_p_norms(self._whole.ends, chunks.view(np.uint64), float(p)))
+        merge = loops.merge_p_norms.bind(self._whole.ends, chunks.view(np.uint64), float(p))
+        return torch.from_numpy(merge())
 
     def clamped_norms(self, limits: Tensor) -> Tensor:
         return self._whole.roots(loops.clamped_squares, self._whole.each(limits.to(self.dtype)))
@@ -106,7 +107,7 @@ class _Segments:
     def each(self, values: Tensor) -> np.ndarray:
         return np.full(len(self.counts), values.double().numpy())
 
-    def roots(self, loop: Callable[..., None], *arguments: object) -> Tensor:
+    def roots(self, loop: Loop, *arguments: object) -> Tensor:
         """The square root of what `loop` adds up for each segment."""
         chunks = np.zeros(self.ends[-1])
         self.run(loop, *arguments, chunks)
@@ -119,15 +120,17 @@ class _Segments:
             self.run(loops.scale, each)
             torch.autograd.graph.increment_version(self._tensors)
 
-    def run(self, loop: Callable[..., None], *arguments: object) -> None:
+    def run(self, loop: Loop, *arguments: object) -> None:
         counter = np.zeros(1, np.int64)
+        call = loop.bind(self._table, _BITS[self._tensors[0].dtype], counter, *arguments)
 
-        def work() -> None:  # Holds `self`, so the memory outlives a thread that an interrupt leaves behind.
-            loop(self._table, _BITS[self._tensors[0].dtype], counter, *arguments)
+        def work(owner: _Segments) -> None:
+            """Holds `owner`, so that the memory outlives a thread that an interrupt leaves behind."""
+            call()
 
         threads = min(torch.get_num_threads(), int(self.counts.sum()) // _ENTRIES_PER_THREAD)
-        helpers = [_pool().submit(work) for _ in range(threads - 1)]
-        work()
+        helpers = [_pool().submit(work, self) for _ in range(threads - 1)]
+        call()
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

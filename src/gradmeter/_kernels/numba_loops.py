@@ -5,45 +5,25 @@ of chunks. Chunks have a fixed size, and threads claim them one at a time. They 
 afterwards, so the number of threads changes no bit.
 """
 
-import inspect
 import math
-import zlib
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
-from . import numba_bits, numba_lanes
 from .numba_bits import claim, magnitude, native, rounded, span, value
+from .numba_compile import inner, outer
 from .numba_lanes import STEP, lane_squares
 
 CHUNK = 1 << 17
 _BLOCK = 1 << 15  # Stays in the second-level cache while `stats` goes over it more than once.
 
-# Numba's cache notices changes to this file alone, so the helpers' code is made part of each cached name.
-_HELPERS = zlib.crc32((inspect.getsource(numba_bits) + inspect.getsource(numba_lanes)).encode())
+# These two flags let sums use vector lanes. The others would let the compiler assume NaN away.
+_SUMMING = ("reassoc", "contract")
 
 Array = np.ndarray
 
 
-def _compiled(*fastmath: str) -> Callable[[Any], Any]:
-    def decorate(function: Any) -> Any:
-        function.__qualname__ += f"_{_HELPERS:x}"
-        options = {"nogil": True, "fastmath": set(fastmath), "error_model": "numpy", "no_cfunc_wrapper": True}
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # There is nowhere to write the cache.
-            return numba.njit(**options)(function)
-
-    return decorate
-
-
-# These two flags let sums use vector lanes. The others would let the compiler assume NaN away.
-_summing = _compiled("reassoc", "contract")
-
-
-@_compiled()
+@inner()
 def _sum_of_squares(x: Array) -> float:
     total, done = lane_squares(x), len(x) - len(x) % STEP
     if x.itemsize == 2 and not 1e-24 < total < math.inf and (total != 0 or _extremes(x)[1] != 0):
@@ -53,7 +33,7 @@ def _sum_of_squares(x: Array) -> float:
     return total
 
 
-@_summing
+@inner(*_SUMMING)
 def _sum(x: Array) -> float:
     total = 0.0
     for i in range(len(x)):
@@ -61,7 +41,7 @@ def _sum(x: Array) -> float:
     return total
 
 
-@_compiled()
+@inner()
 def _extremes(x: Array) -> tuple[float, float]:
     smallest = largest = magnitude(x[0])
     for i in range(len(x)):
@@ -70,7 +50,7 @@ def _extremes(x: Array) -> tuple[float, float]:
     return value(smallest), value(largest)
 
 
-@_compiled()
+@inner()
 def _count_zeros(x: Array) -> int:
     count = 0
     for i in range(len(x)):
@@ -78,7 +58,7 @@ def _count_zeros(x: Array) -> int:
     return count
 
 
-@_compiled()
+@inner()
 def _claim_chunk(segments: Array, like: Any, counter: Array) -> tuple[int, int, Array]:
     """The number, segment and entries of a chunk that no thread has taken; no entries if none is left."""
     chunk = claim(counter)
@@ -90,7 +70,7 @@ def _claim_chunk(segments: Array, like: Any, counter: Array) -> tuple[int, int, 
     return chunk, low, span(segments[0, low], start, max(0, min(CHUNK, segments[1, low] - start)), like)
 
 
-@_compiled()
+@outer()
 def squares(segments: Array, like: Any, counter: Array, out: Array) -> None:
     while True:
         chunk, _, x = _claim_chunk(segments, like, counter)
@@ -100,7 +80,7 @@ def squares(segments: Array, like: Any, counter: Array, out: Array) -> None:
             out[chunk] += _sum_of_squares(x[start : start + _BLOCK])
 
 
-@_compiled()
+@outer()
 def stats(segments: Array, like: Any, counter: Array, out: Array) -> None:
     """Fills `out[:, chunk]` in the order of `Column`, with the sum of squares in place of the norm."""
     while True:
@@ -123,7 +103,7 @@ def stats(segments: Array, like: Any, counter: Array, out: Array) -> None:
                     out[5, chunk] += not abs(value(block[i])) < math.inf
 
 
-@_summing
+@inner(*_SUMMING)
 def _p_norm(x: Array, p: float) -> float:
     total = 0.0
     if p == 1:
@@ -138,7 +118,7 @@ def _p_norm(x: Array, p: float) -> float:
     return largest * total ** (1 / p)
 
 
-@_compiled()
+@outer()
 def p_norms(segments: Array, like: Any, counter: Array, p: float, out: Array) -> None:
     while True:
         chunk, _, x = _claim_chunk(segments, like, counter)
@@ -147,7 +127,7 @@ def p_norms(segments: Array, like: Any, counter: Array, p: float, out: Array) ->
         out[chunk] = _p_norm(x, p)
 
 
-@_compiled()
+@outer()
 def merge_p_norms(ends: Array, chunks: Array, p: float) -> Array:
     norms = np.empty(len(ends))
     for segment in range(len(ends)):
@@ -155,7 +135,7 @@ def merge_p_norms(ends: Array, chunks: Array, p: float) -> Array:
     return norms
 
 
-@_summing
+@outer(*_SUMMING)
 def clamped_squares(segments: Array, like: Any, counter: Array, limits: Array, out: Array) -> None:
     while True:
         chunk, segment, x = _claim_chunk(segments, like, counter)
@@ -169,7 +149,7 @@ def clamped_squares(segments: Array, like: Any, counter: Array, limits: Array, o
         out[chunk] = total
 
 
-@_compiled()
+@outer()
 def scale(segments: Array, like: Any, counter: Array, factors: Array) -> None:
     while True:
         _, segment, x = _claim_chunk(segments, like, counter)
