@@ -41,7 +41,13 @@ def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[S
     tensors = [_tensor(item) for item in _items(given, "tensors") if item is not None]
     if any(map(fsdp1.is_flattened, tensors)):
         raise TypeError(FSDP1_NEEDS_MODULE)
-    return tensors, [make_spread(dtensor.spec_of(x)) if isinstance(x, DTensor) else PLAIN for x in tensors]
+    spreads, last = [], PLAIN
+    for spec in (dtensor.spec_of(x) if isinstance(x, DTensor) else None for x in tensors):
+        # Gradients are new at each step, so a spread noted on one would not last. But neighbours lie alike.
+        if spec and not (spec.mesh is last.mesh and spec.placements == last.placements):
+            last = make_spread(spec)
+        spreads.append(last if spec else PLAIN)
+    return tensors, spreads
 
 
 def _items(given: Any, argument: str) -> list[Any]:
