@@ -47,15 +47,19 @@ class Idle(torch.optim.Optimizer):
         pass
 
 
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def side_by_side(calls, rounds=15, warm_up=True, pause=0.03):
     """Each call's median seconds. They take turns, so that a slow spell of the machine hits all alike."""
     times = {name: [] for name in calls}
     for _ in range(rounds + warm_up):
         for name, call in calls.items():
             time.sleep(pause)  # Lets the last call's threads stop spinning.
-            start = time.perf_counter()
-            call()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(seconds(call))
     return {name: statistics.median(own[warm_up:]) for name, own in times.items()}
 
 

@@ -6,24 +6,17 @@ once, and the rest of the step is timed many times with a backward pass that onl
 
 import statistics
 import tempfile
-import time
 import warnings
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradmeter
-from benchmarks.common import print_table, side_by_side
+from benchmarks.common import print_table, seconds, side_by_side
 from gradmeter import track
 from gradmeter._workers.sketch import Sketch
 
 PIECES, TOKENS = 2, 1024
-
-
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 class Training:

@@ -66,7 +66,8 @@ for _ in range(100_000):
         printed = [job.stdout.readline() for _ in range(20)]
         job.send_signal(signal.SIGINT)
         finished, errors = len(printed + job.stdout.readlines()), job.stderr.read()
-    assert job.returncode in (-signal.SIGINT, 1)  # On Python 3.10, importing torch alone makes it 1.
+    # On Python 3.10, a job that has made a torch optimizer exits with 1, with or without gradmeter.
+    assert job.returncode == -signal.SIGINT or (sys.version_info < (3, 11) and job.returncode == 1)
     assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
     assert read(tmp_path) in [(tagged(1, finished), []), (tagged(1, finished + 1), [])]
 

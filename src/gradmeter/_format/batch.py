@@ -18,9 +18,8 @@ class Batch(NamedTuple):
         cls, keys: tuple[str, ...], owners: np.ndarray, steps: np.ndarray, values: np.ndarray
     ) -> "Batch":
         """From values that belong to the keys numbered `owners`. Those of one key stay in their order."""
-        order = np.argsort(
-            owners.astype(np.min_scalar_type(len(keys))), kind="stable"
-        )  # Narrow sorts faster.
+        narrow = owners.astype(np.min_scalar_type(len(keys)))  # These sort faster.
+        order = np.argsort(narrow, kind="stable")
         offsets = np.concatenate([[0], np.bincount(owners, minlength=len(keys)).cumsum()], dtype=np.int32)
         return cls(keys, offsets, steps[order], values[order])
 

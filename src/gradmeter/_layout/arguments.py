@@ -30,10 +30,10 @@ def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Spread]]:
             "These tensors have no gradients and can't get any, so they look like gradients themselves. "
             "Pass the parameters, or use gradmeter.get_total_norm for the norm of tensors."
         )
-    spreads = [spread_of(tensor) for tensor in tensors if not fsdp1.is_flattened(tensor)]
-    if known or len(spreads) < len(tensors):
-        spreads = [_spread(tensor, known) for tensor in tensors]
-    return tensors, spreads
+    try:  # Only a module tells how its flattened parameters are spread.
+        return tensors, [known[id(x)] if fsdp1.is_flattened(x) else spread_of(x) for x in tensors]
+    except KeyError:
+        raise TypeError(FSDP1_NEEDS_MODULE) from None
 
 
 def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Spread]]:
@@ -76,13 +76,6 @@ def _of_module(module: nn.Module, known: dict[int, Spread]) -> list[Tensor]:
     entries = find_entries(module)
     known.update((id(entry.parameter), entry.spread) for entry in entries)
     return [entry.parameter for entry in entries]
-
-
-def _spread(tensor: Tensor, known: dict[int, Spread]) -> Spread:
-    """Only a module tells how its flattened parameters are spread."""
-    if fsdp1.is_flattened(tensor) and id(tensor) not in known:
-        raise TypeError(FSDP1_NEEDS_MODULE)
-    return known.get(id(tensor)) or spread_of(tensor)
 
 
 def _looks_like_a_gradient(tensor: Tensor) -> bool:
