@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 import gradmeter
-from gradmeter._kernels import Pieces
+from gradmeter._kernels import TensorBatch
 
 
 def transformer(layers, width, hidden, vocabulary):
@@ -63,7 +63,7 @@ def cases(parameters, kernels):
             raise RuntimeError(f"The {kernel} kernel's norm is wrong")
         yield f"{kernel} kernel: clip", 3, always_clipping(gradmeter.clip_grad_norm_, parameters, norm)
         yield f"{kernel} kernel: norm", 1, partial(gradmeter.grad_norm, parameters)
-        yield f"{kernel} kernel: statistics", 1, lambda: Pieces(gradients, gradients[0].device).stats()
+        yield f"{kernel} kernel: statistics", 1, lambda: TensorBatch(gradients, gradients[0].device).stats()
 
 
 def report(name, sizes, dtype, device, kernels, repeats):

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradmeter
-from gradmeter._kernels import Pieces, numba_kernel, numba_loops
+from gradmeter._kernels import TensorBatch, numba_kernel, numba_loops
 from tests.support import close, oracle_norm, wide, with_grad
 
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def test_large_pieces_match_the_oracle(kernel, dtype):
     pieces[2][::3] = 0
     pieces += [pieces[3].clone(), pieces[3].clone()]
     pieces[-1][5000], pieces[-2][-1] = math.nan, -math.inf
-    batch = Pieces(pieces, CPU)
+    batch = TensorBatch(pieces, CPU)
     for p in (1, 2, 3, math.inf):
         assert batch.norms(p).tolist() == close([oracle_norm([piece], p) for piece in pieces], 1e-7)
     table = batch.stats()
@@ -49,16 +49,16 @@ def test_long_lists_of_mixed_pieces_keep_their_rows(kernel):
         lambda x: torch.tensor([-x * 1j]).conj().imag,
     ]
     choices = [2] * 300 + [0] * 600 + torch.randint(len(makers), (300,)).tolist() + [3] * 600
-    batch = Pieces([makers[choice](float(row)) for row, choice in enumerate(choices)], CPU)
+    batch = TensorBatch([makers[choice](float(row)) for row, choice in enumerate(choices)], CPU)
     assert batch.stats()[:, 1].tolist() == [row * (choice > 1) for row, choice in enumerate(choices)]
     assert len(batch._parts) == 3
 
 
 def test_missing_and_empty_pieces_get_neutral_rows(kernel):
-    batch = Pieces([None, torch.tensor([-2.0]), torch.empty(0, 3)], CPU)
+    batch = TensorBatch([None, torch.tensor([-2.0]), torch.empty(0, 3)], CPU)
     neutral = [0, 0, math.inf, 0, 0, 0]
     assert batch.stats().tolist() == [neutral, [2, -2, 2, 2, 1, 0], neutral]
-    assert Pieces([], CPU).norms().shape == (0,)
+    assert TensorBatch([], CPU).norms().shape == (0,)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -66,14 +66,14 @@ def test_missing_and_empty_pieces_get_neutral_rows(kernel):
 def test_every_half_precision_value_scales_as_in_torch(kernel, dtype, factor):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     expected = (values.float() * torch.tensor(factor)).to(dtype)
-    Pieces([values], CPU).scale_(torch.tensor(factor, dtype=torch.float64))
+    TensorBatch([values], CPU).scale_(torch.tensor(factor, dtype=torch.float64))
     torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_rows_and_clamps(kernel):
     pieces = [torch.randn(3, 4), torch.randn(5, 2).T.bfloat16(), None, torch.randn(2, 2, 2)]
     present = [piece for piece in pieces if piece is not None]
-    batch, limits = Pieces(pieces, CPU), torch.tensor([0.5, 0.3, 1, math.inf], dtype=torch.float64)
+    batch, limits = TensorBatch(pieces, CPU), torch.tensor([0.5, 0.3, 1, math.inf], dtype=torch.float64)
     rows = torch.cat([wide(piece).flatten(1).norm(dim=1) for piece in present])
     assert batch.row_norms().tolist() == close(rows.tolist())
     batch.scale_rows_(2.0 ** torch.arange(7, dtype=torch.float64))
@@ -88,18 +88,18 @@ def test_the_number_of_threads_changes_no_bit():
     pieces, before, found = [torch.randn(3_000_000), torch.randn(999)], torch.get_num_threads(), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        found.append(Pieces(pieces, CPU).stats())
+        found.append(TensorBatch(pieces, CPU).stats())
     torch.set_num_threads(before)
     assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
 
 
 def test_cpu_tensors_go_to_numba_by_default(monkeypatch):
     monkeypatch.delenv("GRADMETER_KERNEL", raising=False)
-    ((_, chosen),) = Pieces([torch.ones(2, 3).T], CPU)._parts
+    ((_, chosen),) = TensorBatch([torch.ones(2, 3).T], CPU)._parts
     assert isinstance(chosen, numba_kernel.Kernel)
     monkeypatch.setenv("GRADMETER_KERNEL", "fast")
     with pytest.raises(ValueError, match="torch, numba"):
-        Pieces([torch.ones(1)], CPU)
+        TensorBatch([torch.ones(1)], CPU)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -179,7 +179,7 @@ def test_no_two_versions_of_a_loop_share_a_cache_file_and_a_damaged_cache_is_pas
 
     def norms(*dtypes):
         monkeypatch.setattr(numba_loops.squares, "_versions", {})
-        return Pieces([torch.tensor([3, 4], dtype=dtype) for dtype in dtypes], CPU).norms().tolist()
+        return TensorBatch([torch.tensor([3, 4], dtype=dtype) for dtype in dtypes], CPU).norms().tolist()
 
     def files():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradmeter
 from gradmeter import attach, matrix_norms, track
 from gradmeter._format.keys import MATRIX_METRICS, STATS
-from gradmeter._kernels import Pieces
+from gradmeter._kernels import TensorBatch
 from tests import layouts, oracles
 from tests.oracles import assert_matrix_metrics
 from tests.ranks import run_ranks
@@ -233,11 +233,11 @@ def test_gradient_statistics_and_norms_come_from_one_read(monkeypatch):
     model, read = holding(a=with_grad([3.0]), b=with_grad([4.0])), []
     for name in ("norms", "stats"):
 
-        def noting(self, original=getattr(Pieces, name)):  # noqa: B008
+        def noting(self, original=getattr(TensorBatch, name)):  # noqa: B008
             read.extend(tensor.item() for tensor in self.tensors if tensor is not None)
             return original(self)
 
-        monkeypatch.setattr(Pieces, name, noting)
+        monkeypatch.setattr(TensorBatch, name, noting)
     found = measured(model, track.Stats("grad", match="b"))
     assert (sorted(read), found["grad/norm"], found["grad/rms"]) == ([3, 4], 5, 4)
 

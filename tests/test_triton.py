@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradmeter._kernels import Pieces, choice
+from gradmeter._kernels import TensorBatch, choice
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 
@@ -72,5 +72,5 @@ def test_it_is_used_only_when_asked_for(monkeypatch):
 
 def test_cpu_tensors_keep_their_own_kernel(monkeypatch):
     monkeypatch.setenv("GRADMETER_KERNEL", "triton")
-    ((_, chosen),) = Pieces([torch.ones(3)], torch.device("cpu"))._parts
+    ((_, chosen),) = TensorBatch([torch.ones(3)], torch.device("cpu"))._parts
     assert type(chosen).__module__.endswith("numba_kernel")

@@ -3,7 +3,7 @@ import math
 import torch
 
 import gradmeter
-from gradmeter._kernels import Pieces
+from gradmeter._kernels import TensorBatch
 from gradmeter._kernels.reference import Reference
 from tests.gpu.device import (
     DEVICE,
@@ -21,7 +21,7 @@ CHUNK = 1 << 16
 
 
 def on_device(tensors):
-    return Pieces([tensor.to(DEVICE, copy=True) for tensor in tensors], DEVICE)
+    return TensorBatch([tensor.to(DEVICE, copy=True) for tensor in tensors], DEVICE)
 
 
 def row_of(tensor):
@@ -94,7 +94,10 @@ class TestTorch(Case):
         host = torch.randn(2 * CHUNK)
         spans = slice(1, CHUNK + 2), slice(CHUNK + 3, CHUNK + 9), slice(CHUNK + 10, None, 2)
         flat, half = host.to(DEVICE, copy=True), torch.tensor(0.5, dtype=torch.float64, device=DEVICE)
-        pieces, version = Pieces([None, *(flat[span] for span in spans), flat[:0]], DEVICE), flat._version
+        pieces, version = (
+            TensorBatch([None, *(flat[span] for span in spans), flat[:0]], DEVICE),
+            flat._version,
+        )
         with no_host_wait():
             norms = pieces.norms()
             pieces.scale_(half)
@@ -129,14 +132,14 @@ class TestTorch(Case):
         for gradient in (large, large.T, large[:, ::2], large.view(torch.complex64)):
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            Pieces([gradient], DEVICE).stats()
+            TensorBatch([gradient], DEVICE).stats()
             assert torch.cuda.max_memory_allocated() - before < large.nbytes / 2
 
     @needs_gpu
     def test_more_entries_than_an_int32_counts(self):
         large = torch.zeros(2**31 + 5, dtype=torch.bfloat16, device=DEVICE)
         large[0], large[-1] = 3, 4
-        pieces = Pieces([large], DEVICE)
+        pieces = TensorBatch([large], DEVICE)
         pieces.scale_(torch.tensor(2.0, dtype=torch.float64, device=DEVICE))
         assert_close(pieces.stats(), [[10, 14, 0, 8, 2, 0]])
 
@@ -161,7 +164,7 @@ class TestTriton(TestTorch):
 
     def test_tables_are_kept_until_an_address_changes(self):
         def tables(tensor):
-            ((_, kernel),) = Pieces([tensor], DEVICE)._parts
+            ((_, kernel),) = TensorBatch([tensor], DEVICE)._parts
             return kernel._tables()
 
         one, other = torch.ones(7, device=DEVICE), torch.ones(7, device=DEVICE)
@@ -173,7 +176,7 @@ class TestTriton(TestTorch):
     def test_where_a_tensor_lies_changes_no_bit(self):
         aligned = torch.randn(CHUNK, device=DEVICE)
         shifted = torch.cat([aligned[:1], aligned])[1:]
-        first, second = Pieces([aligned, shifted], DEVICE).norms()
+        first, second = TensorBatch([aligned, shifted], DEVICE).norms()
         assert first == second
 
     def test_merging_more_chunks_than_fit_a_block(self):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Column(IntEnum):
-    """The columns of `Pieces.stats`."""
+    """The columns of `TensorBatch.stats`."""
 
     NORM = 0
     SUM = 1

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import Pieces
+from .._kernels import TensorBatch
 from . import singular
 from .form import Form
 from .metrics import Facts, Request, evaluate
@@ -45,7 +45,7 @@ class Summary:
         if not (rows.is_floating_point() or rows.is_complex()):
             rows = rows.double()
         wide = torch.complex128 if rows.is_complex() else torch.float64
-        pieces = Pieces([rows], rows.device)
+        pieces = TensorBatch([rows], rows.device)
         norm = pieces.norms().item()
         self._squares += norm * norm
         if not 0 < norm < math.inf:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _checks
 from .._collectives import sum_over
-from .._kernels import Pieces
+from .._kernels import TensorBatch
 from .._layout.arguments import Parameters, find_parameters, find_tensors
 from .._layout.axis import Group, as_axis
 from .._layout.deepspeed import require_no_zero
@@ -98,8 +98,8 @@ class _Measured:
         merge = Merge(spreads, None if pipeline is None else as_axis(pipeline, "pipeline"), same_lists)
         device = parameters[0].device if parameters else merge.default_device()
         local = Gradients(gradients, parameters, spreads, sum_over)
-        settled = Pieces(local.settled, device)
-        self.stored = settled if local.settled is local.stored else Pieces(local.stored, device)
+        settled = TensorBatch(local.settled, device)
+        self.stored = settled if local.settled is local.stored else TensorBatch(local.stored, device)
         self.norm = merge.total(settled, p)
         self._dtype = result_dtype(self.stored.one_of_each_kind() or parameters)
 

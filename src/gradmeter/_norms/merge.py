@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._collectives import from_lanes, sum_over, to_lanes
-from .._kernels import Pieces, combine, upload
+from .._kernels import TensorBatch, combine, upload
 from .._layout.axis import Axis, tile_the_job, whole_job
 from .._layout.spread import Spread
 
@@ -68,7 +68,7 @@ class Merge:
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
-    def total(self, pieces: Pieces, p: float) -> Tensor:
+    def total(self, pieces: TensorBatch, p: float) -> Tensor:
         norms = pieces.norms(p)
         estimates = {id(family): _estimate(family, norms, p) for family in self._families}
         for axis, families in self._rounds:
@@ -82,7 +82,7 @@ class Merge:
             return stage
         return from_lanes(sum_over([to_lanes(stage, p, self._pipeline)], self._pipeline)[0], p)
 
-    def _votes(self, family: _Family, pieces: Pieces) -> bool:
+    def _votes(self, family: _Family, pieces: TensorBatch) -> bool:
         if family is self._plain and len(self._rounds) == 1:
             # A rank with no plain gradient at all says nothing about the copies on other ranks.
             return any(pieces.tensors[row] is not None for rows, _ in family.parts for row in rows)

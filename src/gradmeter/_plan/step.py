@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._collectives import sum_over
-from .._kernels import Column, Pieces
+from .._kernels import Column, TensorBatch
 from .._layout.entries import Entry
 from .._layout.gradients import Gradients
 from .._layout.spread import PLAIN
@@ -69,7 +69,7 @@ class Step:
         self.readings = Readings()
         entries = [entry if owner else None for entry, owner in zip(plan.entries, owners)]
         self.gradients = _settle(entries, [entry.gradient() if entry else None for entry in entries])
-        self.raw = Pieces(self.gradients.settled, plan.device)
+        self.raw = TensorBatch(self.gradients.settled, plan.device)
         self.old_weights: dict[int, Tensor] = {}
         """The one copy of the local weights, by row, that all trackers of `update` share."""
         self._read: list[tuple[Sequence[int], Tensor]] = []
@@ -84,7 +84,7 @@ class Step:
         if not self._read:
             return self.raw.norms()
         read = {row for rows, _ in self._read for row in rows}
-        norms = Pieces(
+        norms = TensorBatch(
             [None if row in read else x for row, x in enumerate(self.raw.tensors)], self.plan.device
         ).norms()
         for rows, found in self._read:
@@ -107,11 +107,11 @@ class Step:
     def unscaled(self, values: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         return values if self.scales is None else values / self.scales[rows]
 
-    def settled(self, rows: Sequence[int]) -> Pieces:
+    def settled(self, rows: Sequence[int]) -> TensorBatch:
         """The raw gradients in these rows, for reading."""
         return self._subset(self.gradients.settled, rows)
 
-    def stored(self, rows: Sequence[int]) -> Pieces:
+    def stored(self, rows: Sequence[int]) -> TensorBatch:
         """The gradients' own memory, for scaling."""
         return self._subset(self.gradients.stored, rows)
 
@@ -119,10 +119,10 @@ class Step:
         """Lets go of their memory, which a loop with several optimizers may free before the step closes."""
         del self.gradients, self.raw
 
-    def _subset(self, pieces: list[Tensor | None], rows: Sequence[int]) -> Pieces:
+    def _subset(self, pieces: list[Tensor | None], rows: Sequence[int]) -> TensorBatch:
         if pieces is self.raw.tensors and len(rows) == len(pieces):
             return self.raw
-        return Pieces([pieces[row] for row in rows], self.plan.device)
+        return TensorBatch([pieces[row] for row in rows], self.plan.device)
 
 
 def _settle(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._collectives import sum_over
-from .._kernels import Pieces, move
+from .._kernels import TensorBatch, move
 from .._layout.place import Place
 from .._plan import Step
 from .listener import Listener
@@ -65,7 +65,7 @@ class SquaredNorms(Listener):
         self._fresh: list[tuple[int, Tensor, Tensor]] = []
 
     def take(self, position: int, piece: Tensor) -> None:
-        norm = Pieces([piece], self._plan.device).norms()
+        norm = TensorBatch([piece], self._plan.device).norms()
         self._fresh.append((position, norm, self._read(piece, self._in_piece[position])))
         if len(self._fresh) >= _FOLD_AFTER:
             self._fold()

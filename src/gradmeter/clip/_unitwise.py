@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _checks
 from .._collectives import sum_over
 from .._format.keys import Globs, as_globs
-from .._kernels import Pieces
+from .._kernels import TensorBatch
 from .._layout.place import Place
 from .._plan import Step
 from .._plan.selection import is_expert_stack
@@ -85,7 +85,7 @@ class _Units:
         weights = [
             entry.weights() if entry and p.trainable else None for entry, p in zip(entries, parameters)
         ]
-        tables = sum_over([plan.upload(cuts), Pieces(weights, plan.device).norms()], plan.team)
+        tables = sum_over([plan.upload(cuts), TensorBatch(weights, plan.device).norms()], plan.team)
         is_cut, sizes = (np.array(table.tolist()) != 0 for table in tables)  # A host read at set-up.
         zero = [
             p
@@ -107,7 +107,7 @@ class _Units:
         self._cut_rows, self._slots = (plan.upload(x, torch.int64) for x in (cut_rows, slots[cut_rows]))
         self._shares = (plan.pieces / plan.holders)[share.index][self.owner[self._cut_rows], None]
 
-    def rows(self, pieces: list[Tensor | None]) -> Pieces:
+    def rows(self, pieces: list[Tensor | None]) -> TensorBatch:
         found = []
         for piece, place, depth, count in zip(pieces, self._places, self._depths, self._counts):
             if piece is None or place is None:
@@ -115,7 +115,7 @@ class _Units:
                 continue
             for _, view in place.views(piece):
                 found += [view.unsqueeze(0)] if depth == 0 else [view] if depth == 1 else view.unbind()
-        return Pieces(found, self._plan.device)
+        return TensorBatch(found, self._plan.device)
 
     def whole(self, squares: Tensor) -> Tensor:
         """For each row, the sums over its whole unit."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._collectives import sum_over
 from .._format.keys import Globs, is_due
-from .._kernels import Column, Pieces
+from .._kernels import Column, TensorBatch
 from .._plan import Step
 from .._workers.correlation import mean_over_pairs
 from .._workers.listener import Listener
@@ -53,7 +53,7 @@ class _WorkerSketch(Listener):
     def take(self, position: int, piece: Tensor) -> None:
         piece, weight = as_real(piece), self._weight(position)
         self._sketch.add(piece, self._starts[position], math.sqrt(weight))
-        self._total = self._total + weight * Pieces([piece], self._total.device).stats()[0, Column.SUM]
+        self._total = self._total + weight * TensorBatch([piece], self._total.device).stats()[0, Column.SUM]
 
     def finish(self, step: Step) -> tuple[Tensor, Tensor, Tensor]:
         """The sketches of the gradient and of all ones; and the sum and the number of the entries."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._format.keys import STATS, Globs
-from .._kernels import Column, Pieces, batches_of, merge_stats
+from .._kernels import Column, TensorBatch, batches_of, merge_stats
 from .._plan import Step
 from ._source_names import checked_sources
 from ._sources import Lazy, Sources
@@ -98,9 +98,9 @@ class _Stats(Probe):
 
 def _local_stats(pieces: Sequence[Lazy | None], device: torch.device) -> Tensor:
     if all(piece is None or piece.old is None for piece in pieces):
-        return Pieces([piece and piece.new for piece in pieces], device).stats()
+        return TensorBatch([piece and piece.new for piece in pieces], device).stats()
     split = [list(piece.blocks(_BATCH)) if piece else [] for piece in pieces]
     blocks = [block for own in split for block in own]
     batches = batches_of([block.new for block in blocks], _BATCH)
-    tables = [Pieces([block.resolve() for block in blocks[batch]], device).stats() for batch in batches]
+    tables = [TensorBatch([block.resolve() for block in blocks[batch]], device).stats() for batch in batches]
     return merge_stats(torch.cat(tables), list(map(len, split)))

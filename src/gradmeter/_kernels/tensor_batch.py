@@ -19,7 +19,7 @@ _AT_ONCE = 256
 _IS_CPU, _DEVICE, _DTYPE = map(attrgetter, ("is_cpu", "device", "dtype"))
 
 
-class Pieces:
+class TensorBatch:
     """This rank's pieces of many tensors, sorted once among the kernels that will read and scale them.
 
     A piece may be None or empty. Results are float64, on `device`, with a row for each piece.
