@@ -8,10 +8,13 @@ from pathlib import Path
 import numba
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradmeter
 from gradmeter._kernels import TensorBatch, numba_kernel, numba_loops
+from gradmeter._kernels.reference import Reference
 from tests.support import close, oracle_norm, wide, with_grad
 
 CPU = torch.device("cpu")
@@ -26,20 +29,20 @@ def oracle_stats(tensor):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_large_pieces_match_the_oracle(kernel, dtype):
-    pieces = [(torch.randn(size) + 0.1).to(dtype) for size in (1, 127, 4096, 131_073, 1_200_001)]
-    pieces[2][::3] = 0
-    pieces += [pieces[3].clone(), pieces[3].clone()]
-    pieces[-1][5000], pieces[-2][-1] = math.nan, -math.inf
-    batch = TensorBatch(pieces, CPU)
+def test_large_tensors_match_the_oracle(kernel, dtype):
+    tensors = [(torch.randn(size) + 0.1).to(dtype) for size in (1, 127, 4096, 131_073, 1_200_001)]
+    tensors[2][::3] = 0
+    tensors += [tensors[3].clone(), tensors[3].clone()]
+    tensors[-1][5000], tensors[-2][-1] = math.nan, -math.inf
+    batch = TensorBatch(tensors, CPU)
     for p in (1, 2, 3, math.inf):
-        assert batch.norms(p).tolist() == close([oracle_norm([piece], p) for piece in pieces], 1e-7)
+        assert batch.norms(p).tolist() == close([oracle_norm([tensor], p) for tensor in tensors], 1e-7)
     table = batch.stats()
-    assert table.tolist() == [close(oracle_stats(piece), 1e-7) for piece in pieces]
+    assert table.tolist() == [close(oracle_stats(tensor), 1e-7) for tensor in tensors]
     assert torch.equal(table[:-1, 0], batch.norms()[:-1])
 
 
-def test_long_lists_of_mixed_pieces_keep_their_rows(kernel):
+def test_long_lists_of_mixed_tensors_keep_their_rows(kernel):
     makers = [
         lambda x: None,
         lambda x: torch.empty(0),
@@ -54,41 +57,83 @@ def test_long_lists_of_mixed_pieces_keep_their_rows(kernel):
     assert len(batch._parts) == 3
 
 
-def test_missing_and_empty_pieces_get_neutral_rows(kernel):
+def test_missing_and_empty_tensors_get_neutral_rows(kernel):
     batch = TensorBatch([None, torch.tensor([-2.0]), torch.empty(0, 3)], CPU)
     neutral = [0, 0, math.inf, 0, 0, 0]
     assert batch.stats().tolist() == [neutral, [2, -2, 2, 2, 1, 0], neutral]
     assert TensorBatch([], CPU).norms().shape == (0,)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("factor", [0.3, 1e-4, 2.0**-100])
-def test_every_half_precision_value_scales_as_in_torch(kernel, dtype, factor):
-    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    expected = (values.float() * torch.tensor(factor)).to(dtype)
-    TensorBatch([values], CPU).scale_(torch.tensor(factor, dtype=torch.float64))
-    torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("factor", [0.3, 1e-4, 2.0**-100, 1e-35, 1e-40])
+def test_every_kernel_scales_to_the_same_bits(kernel, dtype, factor):
+    """They are those of torch's own product in float32. The inputs include every half-precision value."""
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    values = bits.view(dtype) if dtype.itemsize == 2 else (bits.view(torch.bfloat16).double() / 3).to(dtype)
+    factor, arithmetic = torch.tensor(factor, dtype=torch.float64), torch.promote_types(dtype, torch.float32)
+    expected = (values.to(arithmetic) * factor.to(arithmetic)).to(dtype)
+    one, each, rows = values.clone(), values.clone(), values.clone()
+    TensorBatch([one], CPU).scale_(factor)
+    TensorBatch([each], CPU).scale_(factor[None])
+    TensorBatch([rows.view(4, -1)], CPU).scale_rows_(factor.repeat(4))
+    for found in (one, each, rows):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_updates_match_the_oracle(kernel, dtype):
+    old = [(torch.randn(shape) / 4 + 4).to(dtype) for shape in (1, (3, 5), 20_000, 300_001)]
+    old.append(old[1].T)
+    batch = TensorBatch([None, *(tensor.clone() for tensor in old)], CPU)
+    before = batch.clone()
+    for tensor in batch.tensors[1:]:
+        tensor[::2] += (torch.randn(tensor[::2].shape) / 8).to(dtype)
+    batch.tensors[3][17_000] = math.nan
+    decays = torch.tensor([9, 0.5, 0, 0.25, 0.125, 1], dtype=torch.float64)
+    tables = batch.update_stats(before, decays)
+    for row, (new, earlier) in enumerate(zip(batch.tensors[1:], map(wide, old)), 1):
+        sources = new, wide(new) - earlier, wide(new) - earlier + decays[row] * earlier
+        assert tables[:, row].tolist() == [close(oracle_stats(source), 1e-7) for source in sources]
+    assert tables[:, 0].tolist() == [[0, 0, math.inf, 0, 0, 0]] * 3
+    torch.testing.assert_close(batch.update_stats(before), tables[:2], rtol=0, atol=0, equal_nan=True)
+
+
+SPECIAL = [0.0, -0.0, 1.0, -0.5, 6e-8, -1e-40, 3e38, -65504.0, math.inf, -math.inf, math.nan]
+
+
+@given(st.lists(st.lists(st.sampled_from(SPECIAL), min_size=1, max_size=4), min_size=1, max_size=4))
+def test_the_torch_kernel_counts_special_values_as_the_oracle_does(lists):
+    for dtype in DTYPES:
+        tensors = [torch.tensor(values, dtype=torch.float64).to(dtype) for values in lists]
+        table = Reference(tensors, list(map(len, lists))).stats().tolist()
+        for row, tensor in zip(table, tensors):
+            expected, rounding = (
+                oracle_stats(tensor),
+                1e-15 * wide(tensor).nan_to_num(0, 0, 0).abs().sum().item(),
+            )
+            assert row.pop(1) == close(expected.pop(1), abs=rounding)
+            assert row == close(expected, 1e-12)
 
 
 def test_rows_and_clamps(kernel):
-    pieces = [torch.randn(3, 4), torch.randn(5, 2).T.bfloat16(), None, torch.randn(2, 2, 2)]
-    present = [piece for piece in pieces if piece is not None]
-    batch, limits = TensorBatch(pieces, CPU), torch.tensor([0.5, 0.3, 1, math.inf], dtype=torch.float64)
-    rows = torch.cat([wide(piece).flatten(1).norm(dim=1) for piece in present])
+    tensors = [torch.randn(3, 4), torch.randn(5, 2).T.bfloat16(), None, torch.randn(2, 2, 2)]
+    present = [tensor for tensor in tensors if tensor is not None]
+    batch, limits = TensorBatch(tensors, CPU), torch.tensor([0.5, 0.3, 1, math.inf], dtype=torch.float64)
+    rows = torch.cat([wide(tensor).flatten(1).norm(dim=1) for tensor in present])
     assert batch.row_norms().tolist() == close(rows.tolist())
     batch.scale_rows_(2.0 ** torch.arange(7, dtype=torch.float64))
     assert batch.row_norms().tolist() == close((rows * 2.0 ** torch.arange(7)).tolist())
     predicted = batch.clamped_norms(limits)
     batch.clamp_(limits)
-    assert predicted.tolist() == close([oracle_norm([piece]) for piece in pieces])
-    assert pieces[0].abs().max() == 0.5
+    assert predicted.tolist() == close([oracle_norm([tensor]) for tensor in tensors])
+    assert tensors[0].abs().max() == 0.5
 
 
 def test_the_number_of_threads_changes_no_bit():
-    pieces, before, found = [torch.randn(3_000_000), torch.randn(999)], torch.get_num_threads(), []
+    tensors, before, found = [torch.randn(3_000_000), torch.randn(999)], torch.get_num_threads(), []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        found.append(TensorBatch(pieces, CPU).stats())
+        found.append(TensorBatch(tensors, CPU).stats())
     torch.set_num_threads(before)
     assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
 

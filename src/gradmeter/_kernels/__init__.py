@@ -1,7 +1,20 @@
-"""One read of many pieces gives a float64 table with a row for each piece. Also scales many pieces."""
+"""Reads many tensors at once into a float64 table with a row for each, and scales or clamps them."""
 
 from .blocks import batches_of, blocks_of, merge_stats
-from .tables import Column, combine, move, upload
+from .choice import prepare
+from .tables import Column, combine, move
 from .tensor_batch import TensorBatch
+from .uploads import constant, upload
 
-__all__ = ["Column", "TensorBatch", "batches_of", "blocks_of", "combine", "merge_stats", "move", "upload"]
+__all__ = [
+    "Column",
+    "TensorBatch",
+    "batches_of",
+    "blocks_of",
+    "combine",
+    "constant",
+    "merge_stats",
+    "move",
+    "prepare",
+    "upload",
+]

@@ -1,13 +1,14 @@
 """Cutting tensors into blocks, so that temporaries stay small, and merging the blocks' results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .tables import EMPTY_STATS, combine, upload
+from .tables import EMPTY_STATS, combine
+from .uploads import constant
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 
@@ -36,6 +37,29 @@ def are_one_span(tensors: Sequence[Tensor]) -> list[bool]:
     ):
         return [True] * len(tensors)
     return list(map(is_one_span, tensors))
+
+
+def addresses_of(tensors: Sequence[Tensor]) -> np.ndarray:
+    """Where each tensor's span starts."""
+    addresses = list(map(Tensor.data_ptr, tensors))
+    if 0 in addresses:
+        raise RuntimeError("A tensor's storage has been freed, so it can't be measured")
+    return np.array(addresses, np.int64)
+
+
+def lie_alike(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether each of `others` has its entries in memory just as its counterpart, which is one span, has."""
+    traits: list[Callable[[Tensor], object]] = [attrgetter("device", "dtype", "shape"), Tensor.stride]
+    return all(are_one_span(others)) and all(
+        list(map(trait, tensors)) == list(map(trait, others)) for trait in traits
+    )
+
+
+def row_lengths(tensors: Sequence[Tensor]) -> list[int] | None:
+    """The entries in a slice along each tensor's first axis, or None if some slice is not one span."""
+    lengths = [tensor.numel() // len(tensor) for tensor in tensors]
+    is_scattered = any(len(x) > 1 and x.stride(0) != length for x, length in zip(tensors, lengths))
+    return None if is_scattered else lengths
 
 
 def blocks_of(tensor: Tensor, size: float) -> Iterator[Tensor]:
@@ -67,7 +91,9 @@ def fold(values: Tensor, counts: Sequence[int], padding: float | Sequence[float]
     own = np.array(counts)[:, None]
     columns = np.arange(max(1, own.max()))
     index = np.where(columns < own, own.cumsum(0) - own + columns, len(values))
-    return torch.cat([values, upload([padding], values.device)])[upload(index, values.device, torch.int64)]
+    return torch.cat([values, constant([padding], values.device)])[
+        constant(index, values.device, torch.int64)
+    ]
 
 
 def merge_stats(table: Tensor, counts: Sequence[int]) -> Tensor:

@@ -1,51 +1,91 @@
 """Which kernel takes which tensors."""
 
-import functools
 import os
 import warnings
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from . import trial
 from .reference import Reference
+from .uploads import NotUploadedError, is_capturing
 
-_MODULES = {"torch": None, "numba": ".numba_kernel", "triton": ".triton_kernel"}
+_NAMES = ("torch", "numba", "triton")
+_DEFAULTS = {"cpu": "numba", "cuda": "triton"}  # ROCm's devices are called cuda too.
 
 
 class FastKernel(Protocol):
     """A kernel that reads plain, densely laid out, real tensors through their addresses."""
 
-    def __call__(self, tensors: list[Tensor]) -> Reference: ...
+    def __call__(self, tensors: list[Tensor], counts: list[int]) -> Reference: ...
 
     def handles(self, device: torch.device, dtype: torch.dtype) -> bool: ...
+
+
+_loaded: dict[str, FastKernel | None] = {}
+_passed: set[tuple[torch.device, torch.dtype]] = set()
+
+
+def kernel_for(tensors: list[Tensor], counts: list[int]) -> Reference:
+    """The fastest kernel for tensors of one device and dtype that are each one span of memory."""
+    kernel = fast_kernel(tensors[0].device, tensors[0].dtype) or Reference
+    try:
+        return kernel(tensors, counts)
+    except NotUploadedError:  # Torch's operators take addresses as arguments, and need no table.
+        return Reference(tensors, counts)
+
+
+def prepare(tensors: Iterable[Tensor]) -> None:
+    """Chooses the kernels for tensors like these now, so that no later call waits for a trial."""
+    for device, dtype in dict.fromkeys((tensor.device, tensor.dtype) for tensor in tensors):
+        if device.type != "cpu":
+            fast_kernel(device, dtype)
 
 
 def fast_kernel(device: torch.device, dtype: torch.dtype) -> FastKernel | None:
     """The kernel to use in place of the reference, if there is one."""
     forced = os.environ.get("GRADMETER_KERNEL", "").strip().lower()
-    if forced and forced not in _MODULES:
-        raise ValueError(f"GRADMETER_KERNEL is {forced!r}; it can be {', '.join(_MODULES)} or unset")
+    if forced and forced not in _NAMES:
+        raise ValueError(f"GRADMETER_KERNEL is {forced!r}; it can be {', '.join(_NAMES)} or unset")
     if forced == "torch":
         return None
-    # Triton is no default until it has passed on a GPU. What a forced kernel can't take goes the usual way.
-    for name in (forced, "numba" if device.type == "cpu" else ""):
-        if name and (kernel := _load(name)) and kernel.handles(device, dtype):
+    for name in (forced, _DEFAULTS.get(device.type)):  # What a forced kernel can't take goes the usual way.
+        kernel = _load(name) if name else None
+        if kernel and kernel.handles(device, dtype) and (name != "triton" or _passes(kernel, device, dtype)):
             return kernel
     return None
 
 
-@functools.cache
 def _load(name: str) -> FastKernel | None:
-    if (module := _MODULES[name]) is None:
-        return None
-    try:
-        return import_module(module, __package__).Kernel
-    except Exception as error:  # A broken install fails in many ways, and none should stop training.
-        warnings.warn(
-            f"gradmeter could not load its {name} kernel ({type(error).__name__}: {error}). "
-            "It will use its torch kernel, which is as exact but slower.",
-            stacklevel=2,
-        )
-        return None
+    if name not in _loaded:
+        try:
+            _loaded[name] = import_module(f".{name}_kernel", __package__).Kernel
+        except Exception as error:  # A broken install fails in many ways, and none should stop training.
+            _give_up(name, f"could not load its {name} kernel", error)
+    return _loaded[name]
+
+
+def _passes(kernel: FastKernel, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether Triton's kernel works here. Its code depends on Triton's version, the driver and the GPU."""
+    if (device, dtype) not in _passed and not is_capturing(device):
+        try:
+            trial.run(kernel, device, dtype)
+        except torch.OutOfMemoryError:  # Says nothing of the kernel, so the next call tries again.
+            return False
+        except Exception as error:
+            _give_up("triton", f"found that its triton kernel does not work for {dtype} on {device}", error)
+            return False
+        _passed.add((device, dtype))
+    return (device, dtype) in _passed
+
+
+def _give_up(name: str, what_happened: str, error: Exception) -> None:
+    _loaded[name] = None
+    warnings.warn(
+        f"gradmeter {what_happened} ({type(error).__name__}: {error}). It will use its torch kernel, which "
+        "is as exact but slower. Set GRADMETER_KERNEL=torch to choose that without this warning.",
+        stacklevel=2,
+    )

@@ -3,17 +3,17 @@
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from . import numba_loops as loops
+from .blocks import addresses_of, lie_alike, row_lengths
 from .numba_bits import converts_float16
 from .numba_compile import Loop
 from .reference import Reference
-from .tables import Column
+from .tables import EMPTY_STATS, Column
 
 _BITS = {
     torch.float64: np.uint64(0),
@@ -40,14 +40,10 @@ class Kernel(Reference):
     def handles(device: torch.device, dtype: torch.dtype) -> bool:
         return device.type == "cpu" and dtype in _BITS
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        super().__init__(tensors)
-        # In one pass, since thousands of tensors don't stay in the cache for a second.
-        pairs = chain.from_iterable(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
-        addresses, counts = np.fromiter(pairs, np.int64, 2 * len(tensors)).reshape(-1, 2).T
-        if not addresses.all():
-            raise RuntimeError("A tensor's storage has been freed, so it can't be measured")
-        self._whole = _Segments(addresses, counts, tensors)
+    def __init__(self, tensors: list[Tensor], counts: list[int]) -> None:
+        super().__init__(tensors, counts)
+        self._whole = _Segments(addresses_of(tensors), np.array(counts), tensors)
+        self._wide = _BITS[self.arithmetic]
 
     def norms(self, p: float) -> Tensor:
         if p == 2:
@@ -61,33 +57,33 @@ class Kernel(Reference):
         return self._whole.roots(loops.clamped_squares, self._whole.each(limits.to(self.dtype)))
 
     def stats(self) -> Tensor:
-        chunks = np.zeros((len(Column), self._whole.ends[-1]))
-        self._whole.run(loops.stats, chunks)
-        merges = (np.add, np.add, np.minimum, np.maximum, np.add, np.add)
-        with np.errstate(all="ignore"):
-            table = np.stack([merge.reduceat(x, self._whole.starts) for merge, x in zip(merges, chunks)], 1)
-            table[:, Column.NORM] = np.sqrt(table[:, Column.NORM])
-        return torch.from_numpy(table)
+        return self._whole.stats(loops.stats, ())
+
+    def update_stats(self, old: list[Tensor], decays: Tensor | None) -> Tensor:
+        if not lie_alike(self.tensors, old):
+            return super().update_stats(old, decays)
+        to_old = addresses_of(old) - self._whole.addresses
+        each = np.zeros(len(old)) if decays is None else self._whole.each(decays)
+        return self._whole.stats(loops.update_stats, (2 if decays is None else 3,), self._wide, to_old, each)
 
     def row_norms(self) -> Tensor:
         return self._rows.roots(loops.squares) if self._rows else super().row_norms()
 
     def scale_(self, factors: Tensor) -> None:
-        self._whole.scale_(factors)
+        self._whole.scale_(factors, self._wide)
 
     def scale_rows_(self, factors: Tensor) -> None:
         if self._rows:
-            self._rows.scale_(factors)
+            self._rows.scale_(factors, self._wide)
         else:
             super().scale_rows_(factors)
 
     @functools.cached_property
     def _rows(self) -> "_Segments | None":
         """A segment for each slice along the first axis, unless some slice is scattered in memory."""
-        rows = np.array([len(tensor) for tensor in self.tensors])
-        lengths = self._whole.counts // rows
-        if any(len(x) > 1 and x.stride(0) != length for x, length in zip(self.tensors, lengths)):
+        if (lengths := row_lengths(self.tensors)) is None:
             return None
+        rows = self._whole.counts // lengths
         counts = np.repeat(lengths, rows)
         within = np.arange(len(counts)) - np.repeat(rows.cumsum() - rows, rows)
         addresses = np.repeat(self._whole.addresses, rows) + within * counts * self.dtype.itemsize
@@ -99,7 +95,7 @@ class _Segments:
 
     def __init__(self, addresses: np.ndarray, counts: np.ndarray, tensors: list[Tensor]) -> None:
         self.addresses, self.counts, self._tensors = addresses, counts, tensors
-        chunks = (counts + loops.CHUNK - 1) // loops.CHUNK
+        chunks = (counts + (loops.CHUNK - 1)) // loops.CHUNK
         self.ends = chunks.cumsum()
         self.starts = self.ends - chunks
         self._table = np.array([addresses, counts, self.ends])
@@ -109,23 +105,33 @@ class _Segments:
 
     def roots(self, loop: Loop, *arguments: object) -> Tensor:
         """The square root of what `loop` adds up for each segment."""
-        chunks = np.zeros(self.ends[-1])
+        chunks = np.empty(self.ends[-1])
         self.run(loop, *arguments, chunks)
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.sqrt(np.add.reduceat(chunks, self.starts)))
 
-    def scale_(self, factors: Tensor) -> None:
+    def stats(self, loop: Loop, tables: tuple[int, ...], *arguments: object) -> Tensor:
+        """Rows of `Column` in the shape [segments, *tables], from those that `loop` gives for each chunk."""
+        chunks = np.tile(EMPTY_STATS, (self.ends[-1], *tables, 1))
+        self.run(loop, *arguments, chunks)
+        merges = (np.add, np.add, np.minimum, np.maximum, np.add, np.add)
+        with np.errstate(all="ignore"):
+            columns = [merge.reduceat(chunks[..., i], self.starts) for i, merge in enumerate(merges)]
+            columns[Column.NORM] = np.sqrt(columns[Column.NORM])
+        return torch.from_numpy(np.stack(columns, -1))
+
+    def scale_(self, factors: Tensor, wide: object) -> None:
         each = self.each(factors)
         if (each != 1).any():
-            self.run(loops.scale, each)
+            self.run(loops.scale, wide, each)
             torch.autograd.graph.increment_version(self._tensors)
 
     def run(self, loop: Loop, *arguments: object) -> None:
         counter = np.zeros(1, np.int64)
         call = loop.bind(self._table, _BITS[self._tensors[0].dtype], counter, *arguments)
 
-        def work(owner: _Segments) -> None:
-            """Holds `owner`, so that the memory outlives a thread that an interrupt leaves behind."""
+        def work(segments: _Segments) -> None:
+            """Holds `segments`, so that the memory outlives a thread that an interrupt leaves behind."""
             call()
 
         threads = min(torch.get_num_threads(), int(self.counts.sum()) // _ENTRIES_PER_THREAD)

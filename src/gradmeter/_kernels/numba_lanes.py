@@ -35,7 +35,8 @@ def lane_squares(typing: Any, x: Any) -> Any:
 
     def emit(context: Any, ir: Any, signature: Any, args: Any) -> Any:
         array = context.make_array(x)(context, ir, args[0])
-        total = cgutils.alloca_once_value(ir, _DOUBLES(0.0))
+        # An addition waits for the last one to the same total, so each stream has its own.
+        totals = [cgutils.alloca_once_value(ir, _DOUBLES(0.0)) for _ in range(_STREAMS)]
         index = array.nitems.type
         steps = ir.sdiv(array.nitems, index(STEP))
         ahead = index(_PREFETCH_BYTES)
@@ -46,8 +47,8 @@ def lane_squares(typing: Any, x: Any) -> Any:
                 start = ir.gep(array.data, [ir.mul(position, index(2 * _LANES))])
                 _prefetch(ir, start, ahead, 2 * _LANES * x.dtype.bitwidth // 8)
                 vectors += _load_two(ir, start, x.dtype)
-            ir.store(_add_squares(ir, ir.load(total), vectors, exact=x.dtype != types.uint64), total)
-        lanes = ir.load(total)
+            _add_squares(ir, totals, vectors, exact=x.dtype != types.uint64)
+        lanes = _pairwise(ir, [ir.load(total) for total in totals])
         return _pairwise(ir, [ir.extract_element(lanes, _INT32(lane)) for lane in range(_LANES)])
 
     return types.float64(x), emit
@@ -68,14 +69,14 @@ def _load_two(ir: Any, start: Any, dtype: Any) -> list[Any]:
     return [ir.bitcast(half, _FLOATS) for half in (ir.shl(words, _WORDS(16)), ir.and_(words, _WORDS(-65536)))]
 
 
-def _add_squares(ir: Any, total: Any, vectors: list[Any], exact: bool) -> Any:
+def _add_squares(ir: Any, totals: list[Any], vectors: list[Any], exact: bool) -> None:
     fuse = ("contract",) if exact else ()  # Fusing an exact square with its addition changes no bit.
     squares = [ir.fmul(vector, vector, flags=fuse) for vector in vectors]
     if vectors[0].type == _FLOATS:
         squares = [ir.fpext(_pairwise(ir, squares, fuse), _DOUBLES)]
-    for square in squares:
-        total = ir.fadd(total, square, flags=fuse)
-    return total
+    for number, square in enumerate(squares):
+        total = totals[number // 2]
+        ir.store(ir.fadd(ir.load(total), square, flags=fuse), total)
 
 
 def _pairwise(ir: Any, terms: list[Any], flags: tuple[str, ...] = ()) -> Any:

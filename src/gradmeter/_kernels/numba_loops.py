@@ -15,7 +15,7 @@ from .numba_compile import inner, outer
 from .numba_lanes import STEP, lane_squares
 
 CHUNK = 1 << 17
-_BLOCK = 1 << 15  # Stays in the second-level cache while `stats` goes over it more than once.
+_BLOCK = 1 << 14  # Stays in the cache while the statistics go over it more than once.
 
 # These two flags let sums use vector lanes. The others would let the compiler assume NaN away.
 _SUMMING = ("reassoc", "contract")
@@ -70,37 +70,68 @@ def _claim_chunk(segments: Array, like: Any, counter: Array) -> tuple[int, int, 
     return chunk, low, span(segments[0, low], start, max(0, min(CHUNK, segments[1, low] - start)), like)
 
 
+@inner()
+def _add_stats(x: Array, row: Array) -> None:
+    """Merges the entries into a row of `Column`, which has the sum of squares in place of the norm."""
+    row[0] += _sum_of_squares(x)
+    for start in range(0, len(x), _BLOCK):
+        block = x[start : start + _BLOCK]
+        row[1] += _sum(block)
+        smallest, largest = _extremes(block)
+        row[2] = min(row[2], smallest) if largest == largest else largest
+        if largest > row[3] or largest != largest:
+            row[3] = largest
+        row[4] += len(block) - (_count_zeros(block) if smallest == 0 else 0)
+        if not largest < math.inf:
+            for i in range(len(block)):
+                row[5] += not abs(value(block[i])) < math.inf
+
+
 @outer()
 def squares(segments: Array, like: Any, counter: Array, out: Array) -> None:
     while True:
         chunk, _, x = _claim_chunk(segments, like, counter)
         if len(x) == 0:
             return
-        for start in range(0, len(x), _BLOCK):
-            out[chunk] += _sum_of_squares(x[start : start + _BLOCK])
+        out[chunk] = _sum_of_squares(x)
 
 
 @outer()
 def stats(segments: Array, like: Any, counter: Array, out: Array) -> None:
-    """Fills `out[:, chunk]` in the order of `Column`, with the sum of squares in place of the norm."""
     while True:
         chunk, _, x = _claim_chunk(segments, like, counter)
         if len(x) == 0:
             return
-        out[2, chunk], out[4, chunk] = math.inf, len(x)
+        _add_stats(x, out[chunk])
+
+
+@outer()
+def update_stats(
+    segments: Array, like: Any, counter: Array, wide: Any, to_old: Array, decays: Array, out: Array
+) -> None:
+    """Fills `out[chunk]` with rows for the new weights, the update and, given room, that with decay.
+
+    `to_old` is how many bytes each segment's old weights lie after its new ones. An update exists only one
+    block at a time, as bits of `wide`'s type.
+    """
+    scratch = np.full(_BLOCK, wide)
+    while True:
+        chunk, segment, x = _claim_chunk(segments, like, counter)
+        if len(x) == 0:
+            return
+        decay = native(rounded(decays[segment], wide))
         for start in range(0, len(x), _BLOCK):
-            block = x[start : start + _BLOCK]
-            out[0, chunk] += _sum_of_squares(block)
-            out[1, chunk] += _sum(block)
-            smallest, largest = _extremes(block)
-            out[2, chunk] = min(out[2, chunk], smallest) if largest == largest else largest
-            if largest > out[3, chunk] or largest != largest:
-                out[3, chunk] = largest
-            if smallest == 0:
-                out[4, chunk] -= _count_zeros(block)
-            if not largest < math.inf:
-                for i in range(len(block)):
-                    out[5, chunk] += not abs(value(block[i])) < math.inf
+            new = x[start : start + _BLOCK]
+            old = span(np.int64(x.ctypes.data) + to_old[segment], start, len(new), like)
+            update = scratch[: len(new)]
+            for i in range(len(new)):
+                update[i] = rounded(native(new[i]) - native(old[i]), wide)
+            _add_stats(new, out[chunk, 0])
+            _add_stats(update, out[chunk, 1])
+            if out.shape[1] > 2:
+                for i in range(len(new)):
+                    update[i] = rounded(native(update[i]) + decay * native(old[i]), wide)
+                _add_stats(update, out[chunk, 2])
 
 
 @inner(*_SUMMING)
@@ -150,17 +181,13 @@ def clamped_squares(segments: Array, like: Any, counter: Array, limits: Array, o
 
 
 @outer()
-def scale(segments: Array, like: Any, counter: Array, factors: Array) -> None:
+def scale(segments: Array, like: Any, counter: Array, wide: Any, factors: Array) -> None:
+    """Multiplies in `wide`'s type. Where the factor is 1, no memory is touched."""
     while True:
         _, segment, x = _claim_chunk(segments, like, counter)
         if len(x) == 0:
             return
-        factor = factors[segment]
-        if factor == 1:
-            continue
-        if x.itemsize == 2 and factor > 1e-30:  # Float32 is precise enough for these, and faster.
+        factor = native(rounded(factors[segment], wide))
+        if factor != 1:
             for i in range(len(x)):
-                x[i] = rounded(native(x[i]) * np.float32(factor), like)
-        else:
-            for i in range(len(x)):
-                x[i] = rounded(value(x[i]) * factor, like)
+                x[i] = rounded(native(x[i]) * factor, like)

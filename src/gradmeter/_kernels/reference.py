@@ -1,112 +1,169 @@
 """The kernel in plain tensor code. It runs on any device, never reads it, and defines the right answer."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from . import foreach
 from .blocks import batches_of, blocks_of, fold, is_one_span, merge_stats
 from .tables import Column, combine
+from .uploads import is_cuda
 
-# How many entries a temporary may hold. An accelerator wants few, large launches.
-_CPU_BLOCK = 1 << 18
-_DEVICE_BLOCK = 1 << 24
+# Under this many entries, a launch of its own costs a tensor more than going through a float32 copy does.
+_SMALL = 1 << 19
 
 
 class Reference:
     """Works on non-empty tensors of one dtype and device, of which all or none are one span of memory.
 
-    Faster kernels override what they can do.
+    Faster kernels override what they can do. `TensorBatch` describes the operations.
     """
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: list[Tensor], counts: list[int]) -> None:
+        """`counts` has each tensor's number of entries."""
+        self.tensors, self.counts = tensors, counts
         self.device, self.dtype = tensors[0].device, tensors[0].dtype
-        self._is_plain = is_one_span(tensors[0]) and not self.dtype.is_complex
-        self._block = _CPU_BLOCK if self.device.type == "cpu" else _DEVICE_BLOCK
+        self.arithmetic = torch.float64 if self.dtype.to_real().itemsize == 8 else torch.float32
+        """The dtype of factors, products and updates. Every kernel uses it, and so rounds alike."""
 
     def norms(self, p: float) -> Tensor:
         if p not in (1, 2, math.inf):
-            blocks, counts = self._blocks(self._block)
-            return combine(
-                fold(torch.stack([combine(_wide(x).abs().flatten(), p) for x in blocks]), counts), p
-            )
+            blocks, counts = self._blocks(self.tensors, self._wide_block)
+            norms = [combine(foreach.widest(block).abs().flatten(), p) for block in blocks]
+            return combine(fold(torch.stack(norms), counts), p)
         # Asking for float64 copies the input, except in CUDA's fused kernel, which takes dense, real tensors.
         is_fused = self.device.type == "cuda" and self._is_plain
-        blocks, counts = self._blocks(math.inf if is_fused else self._block)
-        return combine(fold(_foreach_norm(blocks, p), counts), p)
+        blocks, counts = self._blocks(self.tensors, math.inf if is_fused else self._wide_block)
+        return combine(fold(foreach.norms(blocks, p), counts), p)
 
     def clamped_norms(self, limits: Tensor) -> Tensor:
-        """The 2-norms that the tensors would have after `clamp_(limits)`."""
-        blocks, counts = self._blocks(self._block)
-        each = self._per_tensor(limits.to(self.dtype.to_real()))
-        bounds = [bound for bound, count in zip(each, counts) for _ in range(count)]
+        blocks, counts = self._blocks(self.tensors, self._block)
+        bounds = self._per_block(limits.to(self.dtype.to_real()), counts)
         found = []
         for batch in batches_of(blocks, self._block):
             sizes = torch._foreach_abs([_as_real(block) for block in blocks[batch]])
             torch._foreach_clamp_max_(sizes, bounds[batch])
-            found.append(_foreach_norm(list(sizes), 2))
+            found.append(foreach.norms(sizes, 2))
         return combine(fold(torch.cat(found), counts), 2)
 
     def stats(self) -> Tensor:
-        blocks, counts = self._blocks(self._block)
-        table = merge_stats(torch.stack([_block_stats(block) for block in blocks]), counts)
-        table[:, Column.NORM] = self.norms(2)
+        blocks, counts = self._blocks(self.tensors, self._block)
+        rows = [foreach.stats(blocks[batch]) for batch in batches_of(blocks, self._block)]
+        table = merge_stats(torch.cat(rows), counts)
+        if max(counts) > 1:  # Merged blocks need not give the very bits that `norms` does.
+            table[:, Column.NORM] = self.norms(2)
         return table
 
+    def update_stats(self, old: list[Tensor], decays: Tensor | None) -> Tensor:
+        new_blocks, counts = self._blocks([tensor.to_dense() for tensor in self.tensors], self._block)
+        old_blocks = [block for tensor in old for block in blocks_of(tensor.to_dense(), self._block)]
+        rates = [] if decays is None else self._per_block(decays.to(self.arithmetic), counts)
+        dtype = torch.promote_types(self.dtype, self.arithmetic)
+        tables: list[list[Tensor]] = [[], []]
+        for batch in batches_of(new_blocks, self._block):
+            updates, before = (foreach.copies(blocks[batch], dtype) for blocks in (new_blocks, old_blocks))
+            torch._foreach_sub_(updates, before)
+            tables[0].append(foreach.stats(updates))
+            if rates:
+                torch._foreach_mul_(before, rates[batch])
+                torch._foreach_add_(updates, before)
+                tables[1].append(foreach.stats(updates))
+        return torch.stack(
+            [self.stats(), *(merge_stats(torch.cat(rows), counts) for rows in tables if rows)], 1
+        )
+
     def row_norms(self) -> Tensor:
-        """The 2-norm of each slice along the first axis, tensor after tensor."""
         dense = (tensor.to_dense() for tensor in self.tensors)
-        blocks = (rows for x in dense for rows in x.split(max(1, self._block * len(x) // x.numel())))
+        blocks = (rows for x in dense for rows in x.split(max(1, self._wide_block * len(x) // x.numel())))
         return torch.cat(
-            [torch.linalg.vector_norm(_wide(rows).reshape(len(rows), -1), dim=1) for rows in blocks]
+            [torch.linalg.vector_norm(foreach.widest(rows).reshape(len(rows), -1), dim=1) for rows in blocks]
+        )
+
+    def entries(self, indices: Tensor) -> Tensor:
+        taken = [tensor.to_dense().take(own).real for tensor, own in zip(self.tensors, indices)]
+        return torch.stack(taken).double()
+
+    def norms_and_entries(self, indices: Tensor) -> Tensor:
+        return torch.cat([self.norms(2)[:, None], self.entries(indices)], 1)
+
+    def clone(self) -> list[Tensor]:
+        return (
+            foreach.copies(self.tensors, self.dtype) if self._is_plain else [x.clone() for x in self.tensors]
         )
 
     def scale_(self, factors: Tensor) -> None:
-        """Multiplies all tensors by one factor, or each by its own."""
-        targets = self._targets()
-        factors = factors.to(torch.promote_types(targets[0].dtype, torch.float32))
-        if factors.dtype != targets[0].dtype and self.device.type != "cpu":
-            # An accelerator rounds a 0-d factor to the half-precision dtype first; a 1-d one stays wide.
-            widened = factors[:, None].unbind() if factors.ndim else (factors[None],) * len(targets)
-            torch._foreach_mul_([target if target.ndim else target[None] for target in targets], widened)
-        elif factors.ndim:
-            torch._foreach_mul_(targets, factors.unbind())
-        else:
-            torch._foreach_mul_(targets, factors)
+        targets, factors = self._targets(), factors.to(self.arithmetic)
+        if factors.dtype == targets[0].dtype or self.device.type == "cpu":
+            torch._foreach_mul_(targets, factors.unbind() if factors.ndim else factors)
+            return
+        # An accelerator rounds a 0-d factor to the tensors' half precision first. A 1-d one stays wide, but
+        # takes a launch for each tensor. So small tensors that share a factor are widened together instead.
+        if not factors.ndim:
+            small = [target for target in targets if target.numel() < _SMALL]
+            for batch in batches_of(small, self._block):
+                products = foreach.copies(small[batch], self.arithmetic)
+                torch._foreach_mul_(products, factors)
+                torch._foreach_copy_(small[batch], products)
+            targets = [target for target in targets if target.numel() >= _SMALL]
+        for target, factor in zip(targets, factors[..., None].expand(len(targets), 1)):
+            torch.atleast_1d(target).mul_(factor)
 
     def scale_rows_(self, factors: Tensor) -> None:
-        """Multiplies each slice along the first axis by its factor, in the order of `row_norms`."""
-        factors = factors.to(torch.promote_types(self.dtype.to_real(), torch.float32))
-        for tensor, own in zip(self.tensors, factors.split([len(tensor) for tensor in self.tensors])):
+        rows = [len(tensor) for tensor in self.tensors]
+        for tensor, own in zip(self.tensors, factors.to(self.arithmetic).split(rows)):
             target, each = (
                 (tensor._values(), own[tensor._indices()[0]]) if tensor.is_sparse else (tensor, own)
             )
             target.mul_(each.view(-1, *[1] * (target.ndim - 1)))
 
     def clamp_(self, limits: Tensor) -> None:
-        """Clamps each tensor to plus or minus its limit; a complex one, in both parts."""
         for tensor in self.tensors:
             if tensor.is_sparse:  # Repeated indices have to be added up before they are clamped.
                 tensor.copy_(tensor.coalesce())
         targets = self._targets()
-        limits = limits.to(self.dtype.to_real())
-        torch._foreach_clamp_max_(targets, self._per_tensor(limits))
-        torch._foreach_clamp_min_(targets, self._per_tensor(-limits))
+        limits = limits.to(self.dtype.to_real()).expand(len(targets))
+        for target, low, high in zip(targets, -limits, limits):
+            target.clamp_(low, high)
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        return is_one_span(self.tensors[0]) and not self.dtype.is_complex
+
+    @property
+    def _block(self) -> int:
+        """How many entries a temporary may hold."""
+        return _block_size(self.device)
+
+    @property
+    def _wide_block(self) -> int:
+        """The same, for temporaries in float64. A CPU makes them for every norm."""
+        return self._block if self.device.type == "cpu" else self._block // 4
 
     def _targets(self) -> list[Tensor]:
         """Real views of each stored entry once, for writing."""
         return self.tensors if self._is_plain else [_as_real(_storage(tensor)) for tensor in self.tensors]
 
-    def _per_tensor(self, values: Tensor) -> tuple[Tensor, ...]:
-        return values.expand(len(self.tensors)).unbind()
+    def _per_block(self, values: Tensor, counts: Sequence[int]) -> list[Tensor]:
+        each = values.expand(len(self.tensors)).unbind()
+        return [value for value, count in zip(each, counts) for _ in range(count)]
 
-    def _blocks(self, size: float) -> tuple[list[Tensor], list[int]]:
+    def _blocks(self, tensors: list[Tensor], size: float) -> tuple[list[Tensor], list[int]]:
         """The entries in blocks, and how many of them each tensor has."""
-        if self._is_plain and max(map(Tensor.numel, self.tensors)) <= size:
-            return self.tensors, [1] * len(self.tensors)
-        split = [list(blocks_of(_entries(tensor), size)) for tensor in self.tensors]
+        if self._is_plain and max(self.counts) <= size:
+            return tensors, [1] * len(tensors)
+        split = [list(blocks_of(_entries(tensor), size)) for tensor in tensors]
         return [block for own in split for block in own], list(map(len, split))
+
+
+@functools.cache
+def _block_size(device: torch.device) -> int:
+    """A CPU's temporaries should stay in its cache. A GPU wants few launches, and gives 2% of its memory."""
+    if is_cuda(device):
+        return min(1 << 26, torch.cuda.get_device_properties(device).total_memory >> 10)
+    return 1 << 18 if device.type == "cpu" else 1 << 26
 
 
 def _entries(tensor: Tensor) -> Tensor:
@@ -129,27 +186,3 @@ def _as_real(tensor: Tensor) -> Tensor:
     if not tensor.is_complex():
         return tensor
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-
-
-def _wide_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.complex128 if tensor.is_complex() else torch.float64
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(_wide_dtype(tensor))
-
-
-def _foreach_norm(tensors: list[Tensor], p: float) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors, p, dtype=_wide_dtype(tensors[0])))
-
-
-def _block_stats(block: Tensor) -> Tensor:
-    sizes = (_wide(block) if block.is_complex() else block).abs()
-    found = [
-        sizes.new_zeros(()),  # The norm, which comes from `norms`.
-        block.real.sum(dtype=torch.float64),
-        *torch.aminmax(sizes),
-        torch.count_nonzero(sizes),
-        sizes.numel() - sizes.isfinite().sum(),
-    ]
-    return torch.stack([value.double() for value in found])

@@ -1,8 +1,7 @@
-"""Small float64 tables on a device: their columns, and building them without a wait."""
+"""Small float64 tables on a device: their columns, and merging their norms."""
 
 import math
 from enum import IntEnum
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,15 +19,7 @@ class Column(IntEnum):
 
 
 EMPTY_STATS = (0.0, 0.0, math.inf, 0.0, 0.0, 0.0)
-"""The row of a piece with no entries, which changes nothing when it is merged."""
-
-
-def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
-    """Host numbers as a tensor on `device`. `torch.tensor(..., device=)` would wait for the device."""
-    host = torch.as_tensor(values, dtype=dtype, device="cpu")
-    if device.type == "cuda" and torch.cuda.is_available():
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
+"""The row of a tensor with no entries, which changes nothing when it is merged."""
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,170 +1,263 @@
 """The programs of the GPU kernel.
 
-Tensors are cut into chunks of a fixed size, and each program takes one chunk. `owners` names the tensor of
-each chunk, and `starts` the first chunk of each tensor. Chunks are added up afterwards in a fixed order, with
-no atomics, so equal tensors give equal bits wherever they lie.
+A segment is a whole tensor, or one slice along its first axis. Segments are cut into chunks of a fixed size,
+and each program takes one chunk. The chunks' results are merged afterwards in a fixed order, with no atomics,
+so equal tensors give equal bits wherever they lie.
+
+Tensor i starts at the address `base + offsets[i]`. Row i of `layout` has the length of its segments and the
+numbers of its first chunk and its first segment, and `chunk_tensors` names the tensor of each chunk. A value
+for each segment is at `values[segment * stride]`, so that a stride of 0 gives one to all. With `root`, a sum
+of squares is written as its root.
 """
+
+import inspect
 
 import triton
 import triton.language as tl
 
-CHUNK = tl.constexpr(1 << 16)
-_HALVINGS = tl.constexpr(10)
-_BLOCK = tl.constexpr(1 << _HALVINGS.value)
+from .triton_blocks import (
+    BLOCK,
+    COLUMNS,
+    add_stats,
+    as_pointer,
+    block,
+    find_address,
+    find_chunk,
+    is_even,
+    load,
+    magnitude,
+    no_stats,
+    store,
+    store_stats,
+    store_sum,
+)
+
+_SAMPLES = tl.constexpr(32)
 
 
-@triton.jit
-def measure(
-    addresses, counts, starts, owners, out, DTYPE: tl.constexpr, P: tl.constexpr, STATS: tl.constexpr
-):
-    """Writes a chunk's sum of P-th powers; with STATS, a row of `Column` that starts with that sum."""
-    _, address, count = _find_chunk(addresses, counts, starts, owners, DTYPE)
-    # Most chunks are whole and aligned, and only there can the compiler use wide loads.
-    if (count == CHUNK) & (address % 16 == 0):
-        lanes = _accumulate(address, count, DTYPE, P, STATS, True)
+def _program(function):
+    """One compiled version for all arguments, so that the one which passed its trial is the one that runs."""
+    arguments = inspect.signature(function).parameters
+    return triton.jit(function, do_not_specialize=[name for name in arguments if name.islower()])
+
+
+@_program
+def squares(base, offsets, layout, chunk_tensors, out, root, DTYPE: tl.constexpr):
+    """Writes a chunk's sum of squares."""
+    tensor, _, before, count = find_chunk(layout, chunk_tensors)
+    address = find_address(base, offsets, tensor, before, DTYPE)
+    if is_even(address, count):
+        lanes = _squares(address, count, DTYPE, True)
     else:
-        lanes = _accumulate(address, count, DTYPE, P, STATS, False)
-    _store_row(out, lanes, STATS, False, DTYPE)
+        lanes = _squares(address, count, DTYPE, False)
+    store_sum(out + tl.program_id(0), lanes, root)
 
 
 @triton.jit
-def merge(starts, chunks, out, P: tl.constexpr, STATS: tl.constexpr):
-    """Writes a tensor's row from the rows of its chunks."""
-    done, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
-    powers, total, smallest, largest, nonzero, nonfinite = _no_entries(tl.float64, tl.float64)
-    while done < end:
-        index = done + tl.arange(0, _BLOCK)
-        row, mask = chunks + index * (6 if STATS else 1), index < end
-        powers += tl.load(row, mask, 0.0)
-        if STATS:
-            total += tl.load(row + 1, mask, 0.0)
-            smallest = tl.minimum(smallest, _magnitude(tl.load(row + 2, mask, float("inf"))))
-            largest = tl.maximum(largest, _magnitude(tl.load(row + 3, mask, 0.0)))
-            nonzero += tl.load(row + 4, mask, 0.0)
-            nonfinite += tl.load(row + 5, mask, 0.0)
-        done += _BLOCK
-    _store_row(out, (powers, total, smallest, largest, nonzero, nonfinite), STATS, P == 2, tl.float64)
-
-
-@triton.jit(do_not_specialize=["stride"])
-def scale(addresses, counts, starts, owners, factors, stride, DTYPE: tl.constexpr):
-    """Multiplies a chunk by its tensor's factor. Where that is 1, no memory is touched."""
-    owner, address, count = _find_chunk(addresses, counts, starts, owners, DTYPE)
-    factor = tl.load(factors + owner * stride)
-    if DTYPE.primitive_bitwidth == 16:  # As in the other kernels, float32 is precise enough for these.
-        factor = tl.where(factor > 1e-30, factor.to(tl.float32).to(tl.float64), factor)
-    if factor != 1:
-        if (count == CHUNK) & (address % 16 == 0):
-            _multiply(address, count, factor, DTYPE, True)
-        else:
-            _multiply(address, count, factor, DTYPE, False)
-
-
-@triton.jit
-def _find_chunk(addresses, counts, starts, owners, DTYPE: tl.constexpr):
-    """The tensor, address and number of entries of this program's chunk."""
-    owner = tl.load(owners + tl.program_id(0))
-    before = (tl.program_id(0) - tl.load(starts + owner)) * CHUNK
-    address = tl.load(addresses + owner) + before * (DTYPE.primitive_bitwidth // 8)
-    return owner, address, tl.minimum(tl.load(counts + owner) - before, CHUNK).to(tl.int32)
-
-
-@triton.jit
-def _accumulate(
-    address, count, DTYPE: tl.constexpr, P: tl.constexpr, STATS: tl.constexpr, WHOLE: tl.constexpr
-):
-    powers, total, smallest, largest, nonzero, nonfinite = _no_entries(DTYPE, tl.int32)
-    infinity, done = smallest, 0
+def _squares(address, count, DTYPE: tl.constexpr, EVEN: tl.constexpr):
+    lanes, done = tl.zeros([BLOCK], tl.float64), 0
     while done < count:
-        pointers, mask = _block(address, done, count, DTYPE, WHOLE)
-        x = _load(pointers, mask, DTYPE)
-        wide = x.to(tl.float64)
-        powers += wide * wide if P == 2 else tl.abs(wide)
-        if STATS:
-            size = _magnitude(x)
-            total += wide
-            smallest = tl.minimum(smallest, tl.where(mask, size, infinity))
-            largest = tl.maximum(largest, size)
-            nonzero += (size != 0).to(tl.int32)
-            nonfinite += (size >= infinity).to(tl.int32)
-        done += _BLOCK
-    return powers, total, smallest, largest, nonzero, nonfinite
+        pointers, mask = block(address, done, count, DTYPE, EVEN)
+        x = load(pointers, mask, DTYPE).to(tl.float64)
+        lanes += x * x
+        done += BLOCK
+    return lanes
+
+
+@_program
+def powers(base, offsets, layout, chunk_tensors, order, bounds, stride, out, root, DTYPE: tl.constexpr):
+    """Writes a chunk's sum of min(|x|, bound) ** p, where p is at `order`.
+
+    Powers other than 1 and 2 could leave float64's range, so they are taken of ratios to the bound.
+    """
+    tensor, segment, before, count = find_chunk(layout, chunk_tensors)
+    address = find_address(base, offsets, tensor, before, DTYPE)
+    p, bound = tl.load(order), tl.load(bounds + segment * stride)
+    if is_even(address, count) & ((p == 1) | (p == 2)):  # For other powers, the loads are not the slow part.
+        lanes = _powers(address, count, p, bound, DTYPE, True)
+    else:
+        lanes = _powers(address, count, p, bound, DTYPE, False)
+    store_sum(out + tl.program_id(0), lanes, root)
 
 
 @triton.jit
-def _multiply(address, count, factor, DTYPE: tl.constexpr, WHOLE: tl.constexpr):
+def _powers(address, count, p, bound, DTYPE: tl.constexpr, EVEN: tl.constexpr):
+    lanes, done = tl.zeros([BLOCK], tl.float64), 0
+    while done < count:
+        pointers, mask = block(address, done, count, DTYPE, EVEN)
+        size = tl.abs(load(pointers, mask, DTYPE).to(tl.float64))
+        size = tl.where(size > bound, bound, size)
+        if p == 1:
+            lanes += size
+        elif p == 2:
+            lanes += size * size
+        elif not EVEN:
+            lanes += tl.exp(p * tl.log(size / bound))
+        done += BLOCK
+    return lanes
+
+
+@_program
+def stats(base, offsets, layout, chunk_tensors, out, root, DTYPE: tl.constexpr):
+    """Writes a chunk's row of `Column`."""
+    tensor, _, before, count = find_chunk(layout, chunk_tensors)
+    address = find_address(base, offsets, tensor, before, DTYPE)
+    if is_even(address, count):
+        lanes = _stats(address, count, DTYPE, True)
+    else:
+        lanes = _stats(address, count, DTYPE, False)
+    store_stats(out, tl.program_id(0), lanes, root, DTYPE)
+
+
+@triton.jit
+def _stats(address, count, DTYPE: tl.constexpr, EVEN: tl.constexpr):
+    lanes, done = no_stats(DTYPE, tl.int32), 0
+    while done < count:
+        pointers, mask = block(address, done, count, DTYPE, EVEN)
+        lanes = add_stats(lanes, load(pointers, mask, DTYPE), mask)
+        done += BLOCK
+    return lanes
+
+
+@_program
+def update_stats(
+    base,
+    offsets,
+    layout,
+    chunk_tensors,
+    old_base,
+    old_offsets,
+    decays,
+    stride,
+    out,
+    root,
+    TABLES: tl.constexpr,
+    DTYPE: tl.constexpr,
+):
+    """Writes a chunk's rows of `Column` for new, new - old and, as a third table, new - old + decay * old."""
+    tensor, segment, before, count = find_chunk(layout, chunk_tensors)
+    new = find_address(base, offsets, tensor, before, DTYPE)
+    old = find_address(old_base, old_offsets, tensor, before, DTYPE)
+    decay = tl.load(decays + segment * stride)
+    if is_even(new | old, count):
+        weights, update, undecayed = _update_stats(new, old, count, decay, TABLES, DTYPE, True)
+    else:
+        weights, update, undecayed = _update_stats(new, old, count, decay, TABLES, DTYPE, False)
+    store_stats(out, tl.program_id(0) * TABLES, weights, root, DTYPE)
+    store_stats(out, tl.program_id(0) * TABLES + 1, update, root, DTYPE)
+    if TABLES == 3:
+        store_stats(out, tl.program_id(0) * TABLES + 2, undecayed, root, DTYPE)
+
+
+@triton.jit
+def _update_stats(new, old, count, decay, TABLES: tl.constexpr, DTYPE: tl.constexpr, EVEN: tl.constexpr):
+    weights, done = no_stats(DTYPE, tl.int32), 0
+    update, undecayed = weights, weights
+    while done < count:
+        new_pointers, mask = block(new, done, count, DTYPE, EVEN)
+        old_pointers, _ = block(old, done, count, DTYPE, EVEN)
+        x, before = load(new_pointers, mask, DTYPE), load(old_pointers, mask, DTYPE)
+        weights = add_stats(weights, x, mask)
+        update = add_stats(update, x - before, mask)
+        if TABLES == 3:
+            undecayed = add_stats(undecayed, x - before + decay.to(x.dtype) * before, mask)
+        done += BLOCK
+    return weights, update, undecayed
+
+
+@_program
+def merge_sums(starts, chunks, out, root):
+    """Writes a segment's sum. `starts` has each segment's first chunk, and last the number of chunks."""
+    store_sum(out + tl.program_id(0), _chunk_sums(starts, chunks), root)
+
+
+@triton.jit
+def _chunk_sums(starts, chunks):
+    done, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
+    lanes = tl.zeros([BLOCK], tl.float64)
+    while done < end:
+        index = done + tl.arange(0, BLOCK)
+        lanes += tl.load(chunks + index, index < end, 0.0)
+        done += BLOCK
+    return lanes
+
+
+@_program
+def merge_stats(starts, chunks, out, root):
+    """Writes a segment's row of `Column`, for one of the tables along the grid's second axis."""
+    done, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
+    table, tables = tl.program_id(1), tl.num_programs(1)
+    powers, total, smallest, largest, nonzero, nonfinite = no_stats(tl.float64, tl.float64)
+    while done < end:
+        index = done + tl.arange(0, BLOCK)
+        row, mask = chunks + (index * tables + table) * COLUMNS, index < end
+        powers += tl.load(row, mask, 0.0)
+        total += tl.load(row + 1, mask, 0.0)
+        smallest = tl.minimum(smallest, magnitude(tl.load(row + 2, mask, float("inf"))))
+        largest = tl.maximum(largest, magnitude(tl.load(row + 3, mask, 0.0)))
+        nonzero += tl.load(row + 4, mask, 0.0)
+        nonfinite += tl.load(row + 5, mask, 0.0)
+        done += BLOCK
+    lanes = powers, total, smallest, largest, nonzero, nonfinite
+    store_stats(out, tl.program_id(0) * tables + table, lanes, root, tl.float64)
+
+
+@_program
+def entries(base, offsets, starts, chunks, indices, width, out, NORM: tl.constexpr, DTYPE: tl.constexpr):
+    """Writes a tensor's entries at its `width` indices; with NORM, after the root of its chunks' squares."""
+    tensor = tl.program_id(0).to(tl.int64)
+    first = as_pointer(find_address(base, offsets, tensor, 0, DTYPE), DTYPE)
+    row, done = out + tensor * (NORM + width), 0
+    if NORM:
+        store_sum(row, _chunk_sums(starts, chunks), 1)
+    while done < width:
+        column = done + tl.arange(0, _SAMPLES)
+        mask = column < width
+        x = load(first + tl.load(indices + tensor * width + column, mask, 0), mask, DTYPE)
+        tl.store(row + NORM + column, x.to(tl.float64), mask)
+        done += _SAMPLES
+
+
+@_program
+def rewrite(base, offsets, layout, chunk_tensors, values, stride, CLAMP: tl.constexpr, DTYPE: tl.constexpr):
+    """Multiplies a chunk by its value, or clamps it to that. A value of no effect reads no memory."""
+    tensor, segment, before, count = find_chunk(layout, chunk_tensors)
+    address = find_address(base, offsets, tensor, before, DTYPE)
+    value = tl.load(values + segment * stride).to(tl.float64 if DTYPE.is_fp64() else tl.float32)
+    if value != (float("inf") if CLAMP else 1.0):
+        if is_even(address, count):
+            _rewrite(address, count, value, CLAMP, DTYPE, True)
+        else:
+            _rewrite(address, count, value, CLAMP, DTYPE, False)
+
+
+@triton.jit
+def _rewrite(address, count, value, CLAMP: tl.constexpr, DTYPE: tl.constexpr, EVEN: tl.constexpr):
     done = 0
     while done < count:
-        pointers, mask = _block(address, done, count, DTYPE, WHOLE)
-        x = _load(pointers, mask, DTYPE)
-        x = (x.to(tl.float64) * factor).to(x.dtype)
-        if DTYPE.is_bf16():  # To nearest, ties to even. The interpreter's own conversion does not round so.
-            bits = x.to(tl.int32, bitcast=True)
-            bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-            tl.store(pointers, bits.to(tl.int16), mask)
-        else:
-            tl.store(pointers, x.to(DTYPE), mask)
-        done += _BLOCK
+        pointers, mask = block(address, done, count, DTYPE, EVEN)
+        x = load(pointers, mask, DTYPE)
+        x = tl.where(x > value, value, tl.where(x < -value, -value, x)) if CLAMP else x * value
+        store(pointers, x, mask, DTYPE)
+        done += BLOCK
 
 
-@triton.jit
-def _block(address, done, count, DTYPE: tl.constexpr, WHOLE: tl.constexpr):
-    """Pointers to a block of a chunk, and which of them are inside it."""
-    first = address + done * (DTYPE.primitive_bitwidth // 8)
-    first = first.to(tl.pointer_type(tl.int16 if DTYPE.is_bf16() else DTYPE))
-    lanes = tl.arange(0, _BLOCK)
-    if WHOLE:
-        first, mask = tl.multiple_of(first, 16), tl.full([_BLOCK], True, tl.int1)
+@_program
+def copy(base, offsets, layout, chunk_tensors, target_base, target_offsets, DTYPE: tl.constexpr):
+    tensor, _, before, count = find_chunk(layout, chunk_tensors)
+    source = find_address(base, offsets, tensor, before, DTYPE)
+    target = find_address(target_base, target_offsets, tensor, before, DTYPE)
+    if is_even(source | target, count):
+        _copy(source, target, count, DTYPE, True)
     else:
-        mask = lanes < count - done
-    return first + lanes, mask
+        _copy(source, target, count, DTYPE, False)
 
 
 @triton.jit
-def _load(pointers, mask, DTYPE: tl.constexpr):
-    """The entries as float32, or as float64 if they are that; zeros outside the mask."""
-    x = tl.load(pointers, mask, 0)
-    if DTYPE.is_bf16():
-        x = (x.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    return x.to(tl.float64 if DTYPE.is_fp64() else tl.float32)
-
-
-@triton.jit
-def _magnitude(x):
-    """The bits of |x|. They sort as the values do, with NaN last, which a float maximum would drop."""
-    if x.dtype.is_fp64():
-        bits = x.to(tl.int64, bitcast=True) & 0x7FFFFFFFFFFFFFFF
-    else:
-        bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    return bits
-
-
-@triton.jit
-def _no_entries(DTYPE: tl.constexpr, COUNTER: tl.constexpr):
-    """Lanes for each `Column`, before anything is added."""
-    sums, counts = tl.zeros([_BLOCK], tl.float64), tl.zeros([_BLOCK], COUNTER)
-    infinity = _magnitude(tl.full([_BLOCK], float("inf"), tl.float64 if DTYPE.is_fp64() else tl.float32))
-    return sums, sums, infinity, tl.zeros_like(infinity), counts, counts
-
-
-@triton.jit
-def _store_row(out, lanes, STATS: tl.constexpr, ROOT: tl.constexpr, DTYPE: tl.constexpr):
-    powers, total, smallest, largest, nonzero, nonfinite = lanes
-    row = out + tl.program_id(0).to(tl.int64) * (6 if STATS else 1)
-    tl.store(row, tl.sqrt(_ordered_sum(powers)) if ROOT else _ordered_sum(powers))
-    if STATS:
-        kind: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
-        low, high = tl.min(smallest).to(kind, bitcast=True), tl.max(largest).to(kind, bitcast=True)
-        tl.store(row + 1, tl.sum(total))
-        tl.store(row + 2, tl.where(high == high, low, high).to(tl.float64))
-        tl.store(row + 3, high.to(tl.float64))
-        tl.store(row + 4, tl.sum(nonzero).to(tl.float64))
-        tl.store(row + 5, tl.sum(nonfinite).to(tl.float64))
-
-
-@triton.jit
-def _ordered_sum(x):
-    """Adds neighbours until one is left. The order of a plain sum would depend on the compiler's layout."""
-    for halving in tl.static_range(1, _HALVINGS):
-        x = tl.sum(tl.reshape(x, [_BLOCK >> halving, 2]), 1)
-    return tl.sum(x)
+def _copy(source, target, count, DTYPE: tl.constexpr, EVEN: tl.constexpr):
+    done = 0
+    while done < count:
+        sources, mask = block(source, done, count, DTYPE, EVEN)
+        targets, _ = block(target, done, count, DTYPE, EVEN)
+        tl.store(targets, tl.load(sources, mask), mask)
+        done += BLOCK
