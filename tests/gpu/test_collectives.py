@@ -1,4 +1,4 @@
-"""Two ranks: on NCCL with two GPUs, on gloo with one or none. NCCL with a single rank also runs on one."""
+"""Two ranks: on NCCL with two GPUs, on gloo with one, and on the stand-in for NCCL with none."""
 
 import math
 import os
@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor, Shard
 import gradmeter
 from gradmeter import _collectives
 from gradmeter._layout.axis import whole_job
-from tests.gpu.device import DEVICE, ON_GPU, assert_close, no_host_wait, parameter_with
+from tests.gpu.device import DEVICE, ON_GPU, assert_close, gpu_or_stand_in, no_host_wait, parameter_with
+from tests.gpu.stand_in import simulated_nccl
 
 CPU = torch.device("cpu")
 
@@ -30,11 +31,14 @@ def launch(count, body):
 
 def rank_main(rank, count, backend, store, body):
     os.environ["GRADMETER_KERNEL"] = "torch"
-    device = torch.device("cuda", rank) if backend == "nccl" else DEVICE
+    device = DEVICE if backend == "gloo" and ON_GPU else torch.device("cuda", rank)
     if ON_GPU:
         torch.cuda.set_device(device)
     dist.init_process_group(backend, store.as_uri(), timedelta(seconds=90), count, rank)
-    body(rank, device)
+    with gpu_or_stand_in() as machine, simulated_nccl(machine) if machine else nullcontext():
+        torch.cuda.set_device(device)
+        body(rank, device)
+        assert not machine or {used for _, used in machine.collectives} == {device}
     dist.barrier()
     dist.destroy_process_group()
 

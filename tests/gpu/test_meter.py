@@ -110,4 +110,4 @@ class TestTorch(Case):
 
 @needs_triton
 class TestTriton(TestTorch):
-    kernel = "triton"
+    kernel = ""

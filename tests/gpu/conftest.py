@@ -1,0 +1,3 @@
+import sys
+
+collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # The stand-in needs Triton.
