@@ -122,7 +122,7 @@ def test_a_subclass_that_calls_its_parent_is_one_step_and_a_failure_is_survived(
     with pytest.raises(MemoryError):
         optimizer.step()
     optimizer.fail = False
-    for number in (2, 3):
+    for number in (1, 2):
         optimizer.step()
         assert (meter.step, meter.latest()["grad/norm"]) == (number, 5)
 

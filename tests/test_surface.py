@@ -7,18 +7,18 @@ import torch
 from torch import nn
 
 import gradmeter
+from gradmeter._backends.optimizers import loss_scale
 from gradmeter._layout import dtensor, fsdp1, fsdp2
-from gradmeter._layout.entries import find_entries
-from gradmeter._meter import loss_scale
+from gradmeter._layout.params import find_params
 from tests import layouts
 from tests.ranks import run_ranks
 
 PUBLIC = {
     "": "AdaScale Meter attach clip clip_grad_norm_ diagnose get_total_norm grad_norm gradient_correlation "
     "integrations load log mark_replicated mark_sharded matrix_norms skip track",
-    ".clip": "Adaptive Fixed Percentile Unitwise Value ZClip",
+    ".clip": "Adaptive Fixed Percentile Policy Unitwise Value ZClip",
     ".skip": "NonFinite Outlier",
-    ".track": "Correlation Drift MatrixNorms Noise Stats",
+    ".track": "Correlation Drift MatrixNorms Noise Stats Tracker",
     ".log": "Console Folder Jsonl MLflow TensorBoard Wandb",
 }
 
@@ -41,23 +41,24 @@ def test_the_public_members():
         gradmeter.track.MatrixNorms(),
         gradmeter.log.Console(),
     ]
-    assert [public(own) for own in options] == [[]] * 4
+    phases = ["before_forward", "close", "is_due", "on_gradients", "on_update", "report", "setup"]
+    assert [public(own) for own in options] == [["apply", "measure", "setup"], [], phases, []]
 
 
-def _places(rank, make_job):
+def _regions(rank, make_job):
     job = make_job()
     meter = job.attach(job.optimizer())
     weights = dict(layouts.make_model(job.tied).named_parameters())
-    for entry in filter(None, meter._plan.entries):
-        assert entry.place.shape == weights[entry.name].shape
-        for tile, view in entry.place.views(entry.weights()):
-            assert torch.equal(view, weights[entry.name][tile.slices]), entry.name
-    return {entry.name: entry.place.numel for entry in filter(None, meter._plan.entries)}
+    for param in filter(None, meter._runner.table.params):
+        assert param.region.shape == weights[param.name].shape
+        for tile, view in param.region.views(param.weights()):
+            assert torch.equal(view, weights[param.name][tile.slices]), param.name
+    return {param.name: param.region.numel for param in filter(None, meter._runner.table.params)}
 
 
 @layouts.each_layout("fsdp1-FULL_SHARD-flat", "fsdp1-tp", "fsdp2-tp", "fsdp2-experts")
-def test_each_piece_knows_its_place(ranks, make_job):
-    assert sum(own["embed.weight"] for own in run_ranks(ranks, _places, make_job)) % (53 * 6) == 0
+def test_each_shard_knows_its_region(ranks, make_job):
+    assert sum(own["embed.weight"] for own in run_ranks(ranks, _regions, make_job)) % (53 * 6) == 0
 
 
 def _private_attributes(rank):
@@ -69,18 +70,18 @@ def _private_attributes(rank):
     assert dtensor.root_size(model.head.weight.device_mesh) == 4
 
     own, gathered = fsdp2.managed()[id(weight)], []
-    own.when_gathered(gathered.append)
     assert (own.workers.size(), own.gathered_spec.placements, own.has_gradient()) == (
         2,
         weight.placements[1:],
         False,
     )
-    model(layouts.batch(1)[0])
+    with own.when_gathered(gathered.append):
+        model(layouts.batch(1)[0])
     assert len(gathered) == 1 and id(model.head.weight) in fsdp2.resting_parameters()
 
     flat = layouts.fsdp1("FULL_SHARD", False).model
     assert len(fsdp1.handles(flat.modules())) == 3 and all(map(fsdp1.is_flattened, flat.parameters()))
-    assert len(find_entries(flat)) == 14
+    assert len(find_params(flat)) == 14
 
 
 def test_the_private_attributes_of_dtensor_and_fsdp():
@@ -91,6 +92,6 @@ def test_the_private_attributes_of_the_scaler():
     model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=8.0)
     optimizer = torch.optim.SGD(model.parameters())
     scaler.scale(model(torch.ones(1))).backward()
-    assert loss_scale.carried_by(optimizer, scaler) == 8
+    assert loss_scale.carried_by(optimizer, optimizer, scaler) == 8
     scaler.unscale_(optimizer)
-    assert loss_scale.carried_by(optimizer, scaler) is None
+    assert loss_scale.carried_by(optimizer, optimizer, scaler) is None

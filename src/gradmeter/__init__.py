@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from . import skip as skip
     from . import track as track
     from ._format.run import load as load
-    from ._layout.spread import mark_replicated as mark_replicated
-    from ._layout.spread import mark_sharded as mark_sharded
+    from ._layout.sharding import mark_replicated as mark_replicated
+    from ._layout.sharding import mark_sharded as mark_sharded
     from ._matrix import matrix_norms as matrix_norms
     from ._meter import Meter as Meter
     from ._meter import attach as attach
@@ -30,8 +30,8 @@ _HOMES = {
     "matrix_norms": "._matrix",
     "gradient_correlation": "._workers.correlation",
     "AdaScale": "._workers.adascale",
-    "mark_sharded": "._layout.spread",
-    "mark_replicated": "._layout.spread",
+    "mark_sharded": "._layout.sharding",
+    "mark_replicated": "._layout.sharding",
     "attach": "._meter",
     "Meter": "._meter",
     "load": "._format.run",

@@ -36,19 +36,21 @@ def sum_over(tables: Sequence[Tensor], axis: Axis) -> list[Tensor]:
     return [torch.complex(*x.unbind(-1)) if table.is_complex() else x for x, table in zip(merged, tables)]
 
 
-def extremes_over(
-    largest: Sequence[Tensor], smallest: Sequence[Tensor], axis: Axis
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Maxima and minima of non-negative float64 tables, in one all-reduce. NaN counts as the largest."""
-    if axis.size == 1 or not (largest or smallest):
-        return list(largest), list(smallest)
-    # As integers they sort the same way, and no backend can drop a NaN, as gloo's float maximum does.
-    # The sign is cleared as a bit, because CUDA's float64 `abs` leaves that of a NaN as it is.
-    bits = [table.view(torch.int64) & (2**63 - 1) for table in (*largest, *smallest)]
-    split = len(largest)
-    merged = _all_reduce([*bits[:split], *(-table for table in bits[split:])], axis, dist.ReduceOp.MAX)
-    floats = [table.abs().view(torch.float64) for table in merged]
-    return floats[:split], floats[split:]
+def max_over(tables: Sequence[Tensor], axis: Axis) -> list[Tensor]:
+    """The largest of each entry of float64 tables over the ranks, all in one all-reduce. NaN is largest."""
+    if axis.size == 1 or not tables:
+        return list(tables)
+    # They travel as integers in the same order, since gloo's float maximum drops NaN.
+    joined = torch.cat([table.flatten() for table in tables])
+    bits = joined.where(joined == joined, math.nan).view(torch.int64)  # This NaN's sign bit is clear.
+    (merged,) = _all_reduce([_flip_negatives(bits)], axis, dist.ReduceOp.MAX)
+    parts = _flip_negatives(merged).view(torch.float64).split([table.numel() for table in tables])
+    return [part.view(table.shape) for part, table in zip(parts, tables)]
+
+
+def _flip_negatives(bits: Tensor) -> Tensor:
+    """Negative floats' bits sort backwards. This turns them round, and is its own inverse."""
+    return bits.where(bits >= 0, bits ^ (2**63 - 1))
 
 
 def to_lanes(norms: Tensor, p: float, axis: Axis) -> Tensor:

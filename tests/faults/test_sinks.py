@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from gradmeter.log import _courier
-from gradmeter.log._parcel import Parcel
+from gradmeter.log import _worker
+from gradmeter.log._pending import PendingRow
 from tests.faults.job import Job, read, tagged
 
 
@@ -17,7 +17,7 @@ class Unprintable(Exception):
 @pytest.fixture
 def release(monkeypatch):
     """An event for sinks to be stuck on."""
-    monkeypatch.setattr(_courier, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(_worker, "STALL_SECONDS", 1.0)
     yield (event := threading.Event())
     event.set()
 
@@ -55,7 +55,7 @@ def test_a_sink_that_recovers_gets_the_later_steps_and_the_losses_are_counted(ca
 
 
 def test_a_sink_that_blocks_holds_bounded_memory_and_gets_the_newest_steps(release, monkeypatch, caplog):
-    monkeypatch.setattr(_courier, "_CAPACITY", 20 * 260)  # A step has 4 values, and counts as 256 more.
+    monkeypatch.setattr(_worker, "_CAPACITY", 20 * 260)  # A step has 4 values, and counts as 256 more.
     seen, entered = [], threading.Event()
 
     def blocked(step, row):
@@ -65,7 +65,7 @@ def test_a_sink_that_blocks_holds_bounded_memory_and_gets_the_newest_steps(relea
 
     def parcels():
         gc.collect()
-        return sum(type(found) is Parcel for found in gc.get_objects())
+        return sum(type(found) is PendingRow for found in gc.get_objects())
 
     with pytest.warns(UserWarning, match="blocked can't keep up") as caught, Job(blocked) as job:
         job.run(1)

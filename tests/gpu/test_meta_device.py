@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import gradmeter
 from gradmeter import skip, track
-from gradmeter.log import _parcel
+from gradmeter.log import _pending
 from tests.gpu.test_meter import POLICIES
 
 
@@ -65,7 +65,7 @@ def test_the_clip_stays_on_the_device(p):
 
 @pytest.mark.parametrize("policy", POLICIES[:-1], ids=repr)  # Unitwise reads the weights at set-up.
 def test_a_step_stays_on_the_device(policy, monkeypatch):
-    monkeypatch.setattr(_parcel, "start_copy", lambda values: (np.ones(len(values)), None))
+    monkeypatch.setattr(_pending, "start_copy", lambda values: (np.ones(len(values)), None))
     model = mixed_model()
     optimizer = TakesAFlag(model.parameters(), {"lr": 0.1, "weight_decay": 0.1, "fused": True})
     stats = track.Stats(("grad", "update", "update_no_decay"))

@@ -1,8 +1,8 @@
-"""The grammar of keys, `source/metric[/subject]`, and globs over keys and names."""
+"""The grammar of keys, `source/metric[/subject]`, their declarations, and globs over keys and names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Globs = str | Iterable[str]
 
@@ -14,6 +14,11 @@ SOURCES = frozenset(
 )
 """The sources that gradmeter writes, besides optimizer state."""
 
+SUBJECTS = ("model", "parameter", "module", "expert", "rank")
+REDUCTIONS = ("sum", "mean", "max", "min", "norm")
+
+STATS_REDUCTIONS = {"norm": "norm", "min_abs": "min", "max_abs": "max", "nonfinite": "sum"}
+"""The other statistics are weighted by the parameters' sizes."""
 STATS = ("norm", "rms", "mean", "min_abs", "max_abs", "zero_fraction", "nonfinite")
 MATRIX_METRICS = (
     "rms_to_rms",
@@ -40,15 +45,81 @@ def parse(key: str) -> Key:
     return Key(*key.split("/", 2))
 
 
+class Metric(NamedTuple):
+    """What a run says of the keys `key` and `key/<subject>`."""
+
+    key: str
+    subject: str
+    """The kind of its subjects, one of `SUBJECTS`. "model" means that it has none."""
+    reduction: str | None
+    """How the whole model's value follows from the subjects', or a recorded one from calls and ranks."""
+
+
+class Metrics:
+    """Looks keys up in the declarations that runs' descriptions hold, later ones first.
+
+    The first release declared nothing. With no description, or one of that release, its metrics are known.
+    """
+
+    def __init__(self, *descriptions: Mapping[str, Any]) -> None:
+        lists = [description.get("metrics") for description in descriptions]
+        self._is_complete = bool(lists) and all(isinstance(own, list) for own in lists)
+        found = (item for own in lists if isinstance(own, list) for item in own if isinstance(item, dict))
+        self._declared = {
+            item["key"]: Metric(item["key"], item["subject"], item.get("reduction"))
+            for item in found
+            if isinstance(item.get("key"), str) and item.get("subject") in SUBJECTS
+        }
+
+    def find(self, key: str) -> tuple[Metric | None, str]:
+        """The key's metric, if it is declared, and its subject, which is "" for the whole model."""
+        if key in self._declared:
+            return self._declared[key], ""
+        source, name, subject = parse(key)
+        metric = self._declared.get(f"{source}/{name}")
+        if metric is None and not self._is_complete:
+            metric = _first_release(source, name)
+        if metric is None or (subject and metric.subject == "model"):
+            return None, ""
+        return metric, subject
+
+    def subject_kind(self, key: str) -> str:
+        """What the key is about, as one of `SUBJECTS`. Whatever a user records is about the model."""
+        metric, subject = self.find(key)
+        if metric is None or not subject:
+            return "model"
+        return "expert" if metric.subject == "parameter" and subject.endswith("]") else metric.subject
+
+    def is_whole_model(self, key: str) -> bool:
+        return not self.find(key)[1]
+
+    def is_spectrum(self, key: str) -> bool:
+        """Whether the key holds many values at one step."""
+        metric, subject = self.find(key)
+        return metric is not None and bool(subject) and parse(metric.key).metric == SPECTRUM
+
+
+def _first_release(source: str, name: str) -> Metric | None:
+    key = f"{source}/{name}"
+    if source == "workers" or key == "drift/outvoted":
+        return Metric(key, "rank", None)
+    # Optimizer state may have any name, so there the metric has to tell.
+    if source in SOURCES or name in STATS or name in MATRIX_METRICS or name == SPECTRUM:
+        return Metric(key, "parameter", STATS_REDUCTIONS.get(name))
+    return None
+
+
+_FIRST_RELEASE = Metrics()
+
+
 def is_whole_model(key: str) -> bool:
-    """False for a key about one parameter, expert or rank. Whatever a user records counts as whole."""
-    source, metric, subject = parse(key)
-    return not subject or (source not in SOURCES and metric not in STATS + MATRIX_METRICS)
+    """As `Metrics.is_whole_model`, where no description is at hand."""
+    return _FIRST_RELEASE.is_whole_model(key)
 
 
 def is_spectrum(key: str) -> bool:
-    _, metric, subject = parse(key)
-    return metric == SPECTRUM and bool(subject)
+    """As `Metrics.is_spectrum`, where no description is at hand."""
+    return _FIRST_RELEASE.is_spectrum(key)
 
 
 def is_due(step: int, every: int) -> bool:

@@ -1,4 +1,4 @@
-"""Turns what the plain functions are given into tensors and their spreads."""
+"""Turns what the plain functions are given into tensors and their shardings."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,16 +7,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from . import dtensor, fsdp1, fsdp2
-from .entries import FSDP1_NEEDS_MODULE, find_entries
-from .spread import PLAIN, Spread, make_spread, spread_of
+from .params import FSDP1_NEEDS_MODULE, find_params
+from .sharding import PLAIN, Sharding, make_sharding, sharding_of
 
 Parameters = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 
-def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Spread]]:
-    """Each parameter once, with its spread. A flat parameter stays whole: its padding has no gradient."""
+def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Sharding]]:
+    """Each parameter once, with its sharding. A flat parameter stays whole: its padding has no gradient."""
     tensors = items = _items(given, "parameters")
-    known: dict[int, Spread] = {}
+    known: dict[int, Sharding] = {}
     if not all(issubclass(kind, Tensor) for kind in set(map(type, items))):
         tensors = []
         for item in items:
@@ -31,23 +31,23 @@ def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Spread]]:
             "Pass the parameters, or use gradmeter.get_total_norm for the norm of tensors."
         )
     try:  # Only a module tells how its flattened parameters are spread.
-        return tensors, [known[id(x)] if fsdp1.is_flattened(x) else spread_of(x) for x in tensors]
+        return tensors, [known[id(x)] if fsdp1.is_flattened(x) else sharding_of(x) for x in tensors]
     except KeyError:
         raise TypeError(FSDP1_NEEDS_MODULE) from None
 
 
-def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Spread]]:
-    """Bare tensors with their spreads, without marks."""
+def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Sharding]]:
+    """Bare tensors with their shardings, without marks."""
     tensors = [_tensor(item) for item in _items(given, "tensors") if item is not None]
     if any(map(fsdp1.is_flattened, tensors)):
         raise TypeError(FSDP1_NEEDS_MODULE)
-    spreads, last = [], PLAIN
+    shardings, last = [], PLAIN
     for spec in (dtensor.spec_of(x) if isinstance(x, DTensor) else None for x in tensors):
-        # Gradients are new at each step, so a spread noted on one would not last. But neighbours lie alike.
+        # Gradients are new at each step, so a note on one would not last. But neighbours lie alike.
         if spec and not (spec.mesh is last.mesh and spec.placements == last.placements):
-            last = make_spread(spec)
-        spreads.append(last if spec else PLAIN)
-    return tensors, spreads
+            last = make_sharding(spec)
+        shardings.append(last if spec else PLAIN)
+    return tensors, shardings
 
 
 def _items(given: Any, argument: str) -> list[Any]:
@@ -69,13 +69,13 @@ def _tensor(item: Any) -> Tensor:
     raise TypeError(f"Expected tensors, but found a {type(item).__name__}.{hints.get(type(item), '')}")
 
 
-def _of_module(module: nn.Module, known: dict[int, Spread]) -> list[Tensor]:
+def _of_module(module: nn.Module, known: dict[int, Sharding]) -> list[Tensor]:
     modules = list(module.modules())
     if not fsdp1.handles(modules):
         return [found for part in modules for found in part._parameters.values() if found is not None]
-    entries = find_entries(module)
-    known.update((id(entry.parameter), entry.spread) for entry in entries)
-    return [entry.parameter for entry in entries]
+    params = find_params(module)
+    known.update((id(param.parameter), param.sharding) for param in params)
+    return [param.parameter for param in params]
 
 
 def _looks_like_a_gradient(tensor: Tensor) -> bool:

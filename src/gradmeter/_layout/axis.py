@@ -13,6 +13,8 @@ Group = ProcessGroup | DeviceMesh
 
 
 class _Members(NamedTuple):
+    """A group's ranks, and the distance between them if that is constant."""
+
     ranks: tuple[int, ...]
     rank_set: frozenset[int]
     stride: int | None
@@ -22,7 +24,10 @@ _members: WeakKeyDictionary[ProcessGroup, _Members] = WeakKeyDictionary()
 
 
 class Axis:
-    """`ranks` are global, and this rank is `ranks[index]`. Axes over the same ranks are equal."""
+    """A process group. `ranks` are global, and this rank is `ranks[index]`.
+
+    Axes over the same ranks are equal.
+    """
 
     def __init__(self, group: ProcessGroup | None) -> None:
         """Without a group, the axis is this process alone."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 spec_of: Callable[[Tensor], Any] = attrgetter("_spec")
-piece_and_spec: Callable[[DTensor], tuple[Tensor, Any]] = attrgetter("_local_tensor", "_spec")
+shard_and_spec: Callable[[DTensor], tuple[Tensor, Any]] = attrgetter("_local_tensor", "_spec")
 
 
 def local(tensor: Tensor) -> Tensor:

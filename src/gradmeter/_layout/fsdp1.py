@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from .axis import Axis
-from .place import Place
-from .spread import Spread, make_spread, marks_of
+from .region import ShardRegion
+from .sharding import Sharding, make_sharding, marks_of
 
 
 class Member(NamedTuple):
@@ -19,8 +19,8 @@ class Member(NamedTuple):
     attribute: str
     parameter: Tensor  # What an optimizer holds: the original with `use_orig_params`, else the flat one.
     window: slice | None  # Its part of this rank's flat shard, if `parameter` is the flat one.
-    spread: Spread
-    place: Place
+    sharding: Sharding
+    region: ShardRegion
 
 
 def is_flattened(tensor: Tensor) -> bool:
@@ -45,10 +45,10 @@ def members(handle: Any) -> Iterator[Member]:
     described = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, flat._param_extensions)
     for original, (info, shape, shard, spec) in zip(originals, described):
         parameter = flat if original is None else original
-        # Under tensor parallelism, `spec` is that of the DTensor whose local piece was flattened.
-        spread = make_spread(spec, marks_of(parameter), axis)
+        # Under tensor parallelism, `spec` is that of the DTensor whose local shard was flattened.
+        sharding = make_sharding(spec, marks_of(parameter), axis)
         start, count = (shard.intra_param_start_idx, shard.numel_in_shard) if shard.in_shard else (0, 0)
-        place = replace(spread.place(spec.shape if spec else shape), flat=range(start, start + count))
+        region = replace(sharding.region(spec.shape if spec else shape), flat=range(start, start + count))
         offset = shard.offset_in_shard or 0
         window = slice(offset, offset + count) if original is None else None
-        yield Member(info.module, info.param_name, parameter, window, spread, place)
+        yield Member(info.module, info.param_name, parameter, window, sharding, region)

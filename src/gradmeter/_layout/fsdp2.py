@@ -1,12 +1,15 @@
 """`fully_shard`'s state, through its private attributes."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
+
+from .._patches import wrapped
 
 
 def groups() -> Iterator[Any]:
@@ -54,27 +57,29 @@ class Managed(NamedTuple):
         kept = self.param.unsharded_accumulated_grad
         return kept if kept is not None or gathered is None else gathered.grad
 
-    def has_gradient(self) -> bool:
-        found = (self.param.sharded_param.grad, self.unreduced_gradient(), self.group._partial_reduce_output)
-        return any(gradient is not None for gradient in found)
+    def has_unreduced_gradient(self) -> bool:
+        return self.unreduced_gradient() is not None or self.group._partial_reduce_output is not None
 
-    def when_gathered(self, visit: Callable[[Tensor], None]) -> None:
-        """Calls `visit` with the parameter that backward will see, as soon as there is one.
+    def has_gradient(self) -> bool:
+        return self.param.sharded_param.grad is not None or self.has_unreduced_gradient()
+
+    def when_gathered(self, visit: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+        """Calls `visit` with the parameter that backward will see, if there is one before the block ends.
 
         It is made by the first forward pass and then kept. Waiting for that costs no collective or memory.
         """
         param = self.param
         if hasattr(param, "_unsharded_param"):
             visit(param._unsharded_param)
-            return
-        make = param.init_unsharded_param
+            return nullcontext()
 
-        def make_and_visit() -> None:
-            vars(param).pop("init_unsharded_param", None)
+        def make_and_visit(make: Callable[[], None]) -> None:
+            is_new = not hasattr(param, "_unsharded_param")
             make()
-            visit(param._unsharded_param)
+            if is_new:
+                visit(param._unsharded_param)
 
-        param.init_unsharded_param = make_and_visit
+        return wrapped(param, "init_unsharded_param", make_and_visit)
 
 
 def managed() -> dict[int, Managed]:

@@ -1,5 +1,6 @@
-"""This rank's plain pieces of gradients, some of which may still be waiting to be summed."""
+"""This rank's shards of gradients, some of which may be `Partial`: still to be summed over ranks."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,22 +10,46 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from . import dtensor
 from .axis import Axis
-from .spread import Spread, notes_of, summed
+from .sharding import Sharding, notes_of, summed
 
 SumOver = Callable[[list[Tensor], Axis], list[Tensor]]
 
+_serials = itertools.count()
 
-class _Unsettled(NamedTuple):
-    """A gradient that is not placed as its parameter is."""
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """`.grad`, or else the wider buffer in which Megatron-Core, Apex and Transformer Engine accumulate."""
+    gradient = parameter.grad
+    return parameter.__dict__.get("main_grad") if gradient is None else gradient
+
+
+class Stamp(NamedTuple):
+    """Tells whether a parameter's gradient has been replaced or written to, without reading or holding it."""
+
+    serial: int
+    versions: tuple[int, int]
+
+
+def stamp_of(parameter: Tensor) -> Stamp | None:
+    if (gradient := gradient_of(parameter)) is None:
+        return None
+    # An `id` or an address would be reused by the next gradient.
+    serial = gradient.__dict__.setdefault("_gradmeter_serial", next(_serials))
+    return Stamp(serial, (gradient._version, dtensor.local(gradient)._version))
+
+
+class _Misplaced(NamedTuple):
+    """A gradient that has to be summed or redistributed before it lies as its parameter does."""
 
     row: int
     parameter: Tensor
-    spread: Spread
+    sharding: Sharding
     placements: tuple[Placement, ...]
+    summed_dims: tuple[int, ...]
 
 
-class Gradients:
-    """`stored[i]` is the memory to scale. `settled[i]` is the same, or a copy with pending sums added up.
+class GradientShards:
+    """`stored[i]` is the memory to scale. `reduced[i]` is the same, or a copy that lies as its parameter.
 
     The gradients themselves keep their placements, so that measuring changes nothing.
     """
@@ -33,81 +58,117 @@ class Gradients:
         self,
         gradients: Sequence[Tensor | None],
         parameters: Sequence[Tensor | None],
-        spreads: Sequence[Spread],
+        shardings: Sequence[Sharding],
         sum_over: SumOver,
-        remember: bool = True,
+        is_state: bool = False,
     ) -> None:
-        """Without `remember` it also serves for optimizer state, which may be placed as gradients are."""
+        """With `is_state` it serves for optimizer state, which may be placed as gradients are."""
         self.stored = list(gradients)
-        self._unsettled: list[_Unsettled] = []
-        for row, (gradient, parameter, spread) in enumerate(zip(gradients, parameters, spreads)):
+        self._misplaced: list[_Misplaced] = []
+        for row, (gradient, parameter, sharding) in enumerate(zip(gradients, parameters, shardings)):
+            spec = None
             if isinstance(gradient, DTensor):
-                if spread.mesh is None or parameter is None:
+                if sharding.mesh is None or parameter is None:
                     raise TypeError("A gradient is a DTensor but its parameter is not; distribute both")
-                self.stored[row], spec = dtensor.piece_and_spec(gradient)
-                if spec is (notes := notes_of(parameter)).settled_spec:
+                self.stored[row], spec = dtensor.shard_and_spec(gradient)
+                if spec is notes_of(parameter).usual_spec:
                     continue
-                if (placements := spec.placements) == spread.placements:
-                    notes.settled_spec = spec
-                    continue
-            elif spread.mesh is None or not isinstance(parameter, DTensor):
+                placements = spec.placements
+            elif sharding.mesh is None or not isinstance(parameter, DTensor):
                 continue
             elif gradient is not None:
-                placements = (Replicate(),) * len(spread.placements)
-            elif not remember:
+                placements = (Replicate(),) * len(sharding.placements)
+            elif is_state:
                 continue
-            else:
-                # Other ranks may have a pending sum here. This one joins it, as it did last time, with zeros.
+            else:  # Other ranks may have one. This rank joins their collectives, as last time, with zeros.
                 placements = notes_of(parameter).gradient_placements or parameter.placements
-            if placements != spread.placements and spread.is_member and parameter is not None:
-                if remember:
-                    notes_of(parameter).gradient_placements = placements
-                self._unsettled.append(_Unsettled(row, parameter, spread, placements))
-        self.settled = self._settle(sum_over) if self._unsettled else self.stored
+            dims = _partial_dims(placements) if is_state else _remember(parameter, placements)
+            if not dims and placements == sharding.placements:
+                if not is_state:
+                    notes_of(parameter).usual_spec = spec
+            elif sharding.is_member:
+                if not is_state:
+                    notes_of(parameter).usual_spec = None
+                self._misplaced.append(_Misplaced(row, parameter, sharding, placements, dims))
+        self.reduced = self._reduce(sum_over) if self._misplaced else self.stored
 
     def write_back(self, rows: Sequence[int], changed: Tensor) -> None:
-        """Carries a change that was not a plain scaling from the settled copies to the gradients."""
-        for row, parameter, spread, placements in self._unsettled:
-            stored, settled = self.stored[row], self.settled[row]
-            if row in rows and stored is not None and settled is not None:
-                # An average of copies is the value itself, and so is a sum in which one rank holds it all.
-                idle = any(way == Partial() and axis.index for way, axis in zip(placements, spread.mesh_axes))
-                new = _replace(settled, parameter, spread, spread.placements, summed(placements))
-                stored.copy_(torch.where(changed[rows.index(row)], new * (not idle), stored))
+        """Carries a change that was not a plain scaling from the reduced copies to the gradients."""
+        for row, parameter, sharding, placements, _ in self._misplaced:
+            stored, reduced = self.stored[row], self.reduced[row]
+            if row not in rows or stored is None or reduced is None:
+                continue
+            new = _redistribute(reduced, parameter, sharding, sharding.placements, summed(placements))
+            # Of a sum, the first rank takes all. An average of replicas is the value itself.
+            if any(way == Partial() and axis.index > 0 for way, axis in zip(placements, sharding.mesh_axes)):
+                new = torch.zeros_like(new)
+            stored.copy_(torch.where(changed[rows.index(row)], new, stored))
 
-    def _settle(self, sum_over: SumOver) -> list[Tensor | None]:
-        settled = list(self.stored)
-        pending: dict[Axis, list[int]] = {}
-        copies: dict[int, Tensor] = {}
-        for row, parameter, spread, placements in self._unsettled:
-            wide = torch.complex128 if parameter.is_complex() else torch.float64
-            if (stored := self.stored[row]) is not None:
-                copies[row] = stored.to_dense().to(wide, copy=True)
-            else:
-                box = Spread(spread.mesh, summed(placements)).place(parameter.shape).box
-                copies[row] = torch.zeros(box, dtype=wide, device=parameter.device)
-            for way, axis in zip(placements, spread.mesh_axes):
-                if way.is_partial():
-                    copies[row] /= _divisor(way, axis)
-                    pending.setdefault(axis, []).append(row)
-        for axis, rows in pending.items():
-            copies.update(zip(rows, sum_over([copies[row] for row in rows], axis)))
-        for row, parameter, spread, placements in self._unsettled:
-            settled[row] = _replace(copies[row], parameter, spread, summed(placements), spread.placements)
-        return settled
+    def _reduce(self, sum_over: SumOver) -> list[Tensor | None]:
+        copies = {own.row: self._wide_copy(own) for own in self._misplaced}
+        by_axis: dict[Axis, list[tuple[int, Placement]]] = {}
+        for own in self._misplaced:
+            for dim in own.summed_dims:
+                by_axis.setdefault(own.sharding.mesh_axes[dim], []).append((own.row, own.placements[dim]))
+        for axis, ways in by_axis.items():
+            self._sum_along(axis, ways, copies, sum_over)
+        reduced = list(self.stored)
+        for row, parameter, sharding, placements, _ in self._misplaced:
+            reduced[row] = _redistribute(
+                copies[row], parameter, sharding, summed(placements), sharding.placements
+            )
+        return reduced
+
+    def _wide_copy(self, own: _Misplaced) -> Tensor:
+        dtype = torch.complex128 if own.parameter.is_complex() else torch.float64
+        if (stored := self.stored[own.row]) is not None:
+            return stored.to_dense().to(dtype, copy=True)
+        shape = Sharding(own.sharding.mesh, summed(own.placements)).region(own.parameter.shape).box
+        return torch.zeros(shape, dtype=dtype, device=own.parameter.device)
+
+    def _sum_along(
+        self, axis: Axis, ways: list[tuple[int, Placement]], copies: dict[int, Tensor], sum_over: SumOver
+    ) -> None:
+        """Adds up `Partial` gradients, and averages those that are replicated for now, in one all-reduce."""
+        replicas = copies[ways[0][0]].new_zeros(len(ways), dtype=torch.float64)
+        for position, (row, way) in enumerate(ways):
+            if way.is_partial() and _is_average(way):
+                copies[row] /= axis.size
+            elif way.is_replicate() and self.stored[row] is not None:
+                replicas[position].fill_(1)
+        *sums, replicas = sum_over([*(copies[row] for row, _ in ways), replicas], axis)
+        for position, ((row, way), total) in enumerate(zip(ways, sums)):
+            is_sum = way.is_partial() and self.stored[row] is not None
+            copies[row] = total if is_sum else total / replicas[position].clamp(min=1)
 
 
-def _divisor(way: Placement, axis: Axis) -> int:
+def _partial_dims(placements: Sequence[Placement]) -> tuple[int, ...]:
+    return tuple(dim for dim, way in enumerate(placements) if way.is_partial())
+
+
+def _remember(parameter: Tensor, placements: tuple[Placement, ...]) -> tuple[int, ...]:
+    """Notes how the gradient lies, and returns the mesh dimensions over which to all-reduce it.
+
+    Those are all along which it has ever been `Partial`. A rank without a gradient can't know whether the
+    others' are `Partial` this time, so the collective must not depend on that.
+    """
+    notes = notes_of(parameter)
+    notes.gradient_placements = placements
+    notes.partial_dims = notes.partial_dims.union(_partial_dims(placements))
+    return tuple(dim for dim in sorted(notes.partial_dims) if dtensor.shard_dim(placements[dim]) is None)
+
+
+def _is_average(way: Placement) -> bool:
     if type(way) is not Partial or way.reduce_op not in ("sum", "avg"):
         raise ValueError(f"gradmeter can finish a pending sum or average, but not {way!r}: redistribute it")
-    return axis.size if way.reduce_op == "avg" else 1
+    return way.reduce_op == "avg"
 
 
-def _replace(
-    piece: Tensor, like: Tensor, spread: Spread, old: Sequence[Placement], new: Sequence[Placement]
+def _redistribute(
+    shard: Tensor, like: Tensor, sharding: Sharding, old: Sequence[Placement], new: Sequence[Placement]
 ) -> Tensor:
-    """This rank's piece under other placements."""
+    """This rank's shard under other placements."""
     if old == new:
-        return piece
-    whole = DTensor.from_local(piece, spread.mesh, old, shape=like.shape, stride=like.stride())
+        return shard
+    whole = DTensor.from_local(shard, sharding.mesh, old, shape=like.shape, stride=like.stride())
     return dtensor.local(whole.redistribute(placements=new)).clone()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import nn
 
-from .entries import Entry
+from .params import LocalParam
 
 Orientation = Literal["linear", "embedding", "convolution", "transposed convolution"]
 
@@ -13,9 +13,9 @@ _INPUTS_FIRST = (nn.Embedding, nn.EmbeddingBag)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def orientation_of(entry: Entry) -> Orientation:
-    module = entry.module
-    if not entry.attribute.startswith("weight"):
+def orientation_of(param: LocalParam) -> Orientation:
+    module = param.module
+    if not param.attribute.startswith("weight"):
         return "linear"
     if isinstance(module, _CONVOLUTIONS):
         return "convolution"

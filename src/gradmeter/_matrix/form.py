@@ -9,7 +9,7 @@ from .._layout.orientation import Orientation
 
 
 class Form(NamedTuple):
-    """All work is done on the tall version of the matrix, [long, short]. A vector is one column."""
+    """A tensor as a tall matrix, [long, short], on which all work is done. A vector is one column."""
 
     shape: tuple[int, ...]
     long_axes: tuple[int, ...]

@@ -20,6 +20,8 @@ _NEEDS = {
 
 
 class Request(NamedTuple):
+    """What the user wants to know of each matrix."""
+
     metrics: tuple[str, ...]
     rank_rtol: float | None
     spectrum: bool

@@ -8,7 +8,7 @@ import torch
 
 from .._collectives import exchange_objects
 from .._layout.axis import Axis
-from .._layout.place import Tile
+from .._layout.region import Tile
 from .schedule import Job
 
 
@@ -22,28 +22,28 @@ class Band(NamedTuple):
 
 
 def get_orders(
-    jobs: list[Job], held: Sequence[Collection[Tile]], team: Axis, device: torch.device
+    jobs: list[Job], held: Sequence[Collection[Tile]], world: Axis, device: torch.device
 ) -> list[Band]:
     """Tiles are reported to owners alone, so no rank ever learns of ranks times tensors."""
     reports: dict[int, dict[int, list[Tile]]] = defaultdict(dict)
     for number, (job, tiles) in enumerate(zip(jobs, held)):
         reports[job.owner][number] = list(tiles)
     holders: dict[int, dict[Tile, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, report in exchange_objects(reports, team, device).items():
+    for rank, report in exchange_objects(reports, world, device).items():
         for number, own in report.items():
             for tile in own:
                 holders[number][tile].append(rank)
     orders: dict[int, list[Band]] = defaultdict(list)
     for number, job in enumerate(jobs):
-        if job.owner == team.index:
-            for band in _plan_bands(number, job, holders[number], team.size):
+        if job.owner == world.index:
+            for band in _plan_bands(number, job, holders[number], world.size):
                 senders = defaultdict(list)
                 for source in band.sources:
                     senders[source[0]].append(source)
                 senders.setdefault(job.owner, [])
                 for rank, sources in {**senders, band.worker: band.sources}.items():
                     orders[rank].append(band._replace(sources=sources))
-    received = exchange_objects(orders, team, device).values()
+    received = exchange_objects(orders, world, device).values()
     return sorted((band for bands in received for band in bands), key=lambda band: band[:2])
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._layout.place import Tile
+from .._layout.region import Tile
 from .form import Form
 from .metrics import Request
 from .summary import Summary
@@ -19,6 +19,8 @@ _LEAST_ASPECT = 4  # A band is at least this many times as long as it is wide, o
 
 
 class Matrix(NamedTuple):
+    """A matrix to be measured."""
+
     form: Form
     dtype: torch.dtype
     """In which its entries travel."""
@@ -64,6 +66,8 @@ def schedule(matrices: Sequence[Matrix], request: Request, ranks: int) -> list[J
 
 
 class _Rounds:
+    """Fills rounds, one after another, with what each rank will receive."""
+
     def __init__(self) -> None:
         self._number = 0
         self._loads: Counter[int | None] = Counter()
@@ -100,7 +104,7 @@ def _bands(matrix: Matrix, ranks: int) -> list[list[Tile]]:
 
 
 def _chunks(tile: Tile, axis: int, count: int, full: int | None = None) -> list[Tile]:
-    """The tile cut along `axis` into pieces the size of those that `count` would make of `full`."""
+    """The tile cut along `axis` into chunks the size of those that `count` would make of `full`."""
     length, start = tile.size[axis], tile.offset[axis]
     step = -(-(full or length) // count)
     return [tile.along(axis, start + at, min(step, length - at)) for at in range(0, length, step)]

@@ -18,25 +18,28 @@ _CPU_BLOCK, _DEVICE_BLOCK = 1 << 20, 1 << 24
 _PANELS = 4
 
 
+# Where a summary's parts lie in its vector. They merge by maximum before `_SQUARES`, and by sum from there.
+_LARGEST_ENTRY, _LARGEST_ROW, _SQUARES, _COLUMNS = 0, 1, 2, 4
+
+
 class Summary:
-    """Lives in one float64 vector, `data`, so that it can be sent as it is."""
+    """What has been read of a tall matrix, in one float64 vector, `data`, that can be sent as it is."""
 
     def __init__(self, form: Form, request: Request, device: torch.device, is_complex: bool) -> None:
         self.form, self.request = form, request
         self.data = torch.zeros(self.size(form, request, is_complex), dtype=torch.float64, device=device)
-        self._largest, self._sums = self.data[:2], self.data[2:]  # An entry and a row; all the rest.
-        self._squares = self.data[2]
-        count = form.long if form.is_diagonal else form.short
-        self._columns = self.data[4 : 4 + count]  # Their sums of squares; a vector's own magnitudes.
+        count = _column_count(form)
+        self._columns = self.data[_COLUMNS : _COLUMNS + count]
+        """Each column's sum of squares; for a vector, its entries' magnitudes."""
         self.gram: Tensor | None = None
-        if len(rest := self.data[4 + count + count % 2 :]):
-            self.gram = (rest.view(torch.complex128) if is_complex else rest).view(count, count)
+        if count and _needs_gram(form, request):
+            gram = self.data[_gram_start(form) :]
+            self.gram = (gram.view(torch.complex128) if is_complex else gram).view(count, count)
 
     @staticmethod
     def size(form: Form, request: Request, is_complex: bool) -> int:
-        count = form.long if form.is_diagonal else form.short
-        has_gram = not form.is_diagonal and (request.needs("all_values") or request.needs("top_value"))
-        return 4 + count + count % 2 + has_gram * count**2 * (1 + is_complex)
+        gram_entries = _column_count(form) ** 2 if _needs_gram(form, request) else 0
+        return _gram_start(form) + (2 * gram_entries if is_complex else gram_entries)
 
     def add(self, rows: Tensor) -> None:
         """Takes in rows of the tall matrix."""
@@ -45,16 +48,16 @@ class Summary:
         if not (rows.is_floating_point() or rows.is_complex()):
             rows = rows.double()
         wide = torch.complex128 if rows.is_complex() else torch.float64
-        pieces = TensorBatch([rows], rows.device)
-        norm = pieces.norms().item()
-        self._squares += norm * norm
+        batch = TensorBatch([rows], rows.device)
+        norm = batch.norms().item()
+        self.data[_SQUARES] += norm * norm
         if not 0 < norm < math.inf:
             return
         if self.form.is_diagonal:
             self._columns.copy_(rows[:, 0].to(wide).abs())
             return
         if self.request.needs("entry"):
-            self._largest[0].clamp_(min=pieces.norms(math.inf)[0])
+            self.data[_LARGEST_ENTRY].clamp_(min=batch.norms(math.inf)[0])
         along, across = ("row", "column") if self.form.outputs_are_long else ("column", "row")
         wants_along, wants_across = self.request.needs(along), self.request.needs(across)
         # The largest singular value alone survives float32 products, where they are true and stay in range.
@@ -63,24 +66,26 @@ class Summary:
         for block in rows.split(max(1, _block_size(rows.device) // self.form.short)):
             if wants_along or wants_across:
                 squares = block.to(wide).abs().square_()
-                self._largest[1].clamp_(min=squares.sum(1).amax().sqrt())
+                self.data[_LARGEST_ROW].clamp_(min=squares.sum(1).amax().sqrt())
                 self._columns += squares.sum(0)
             if self.gram is not None:
                 _add_lower_gram(self.gram, block.to(products))
 
     def merge(self, other: Tensor) -> None:
         """Takes in the `data` of a summary of other rows."""
-        self._largest.clamp_(min=other[:2])
-        self._sums += other[2:]
+        self.data[:_SQUARES].clamp_(min=other[:_SQUARES])
+        self.data[_SQUARES:] += other[_SQUARES:]
 
     def facts(self, singular_values: np.ndarray | None) -> Facts:
-        entry, row, squares = self.data[:3].tolist()
+        entry, row, squares = self.data[: _SQUARES + 1].tolist()
         column = self._columns.max().item() if len(self._columns) else 0.0
         if self.form.is_diagonal:
             entry = row = column
             singular_values = self._columns.sort(descending=True).values.cpu().numpy()
-        else:
-            row, column = (row, math.sqrt(column))[:: 1 if self.form.outputs_are_long else -1]
+        elif self.form.outputs_are_long:
+            column = math.sqrt(column)
+        else:  # The tall matrix is the transpose.
+            row, column = math.sqrt(column), row
         if singular_values is None or not math.isfinite(squares):
             singular_values = np.full(len(self._columns), 0.0 if squares == 0 else math.nan)
         return Facts(*self.form.out_in, math.sqrt(squares), entry, row, column, singular_values)
@@ -90,18 +95,33 @@ def finish(summaries: Sequence[Summary]) -> list[tuple[list[float], np.ndarray]]
     """Each matrix's metrics and singular values. Gram matrices of one size are decomposed together."""
     alike: dict[tuple[int, torch.dtype], list[tuple[Summary, Tensor]]] = {}
     for summary in summaries:
-        if (gram := summary.gram) is not None and 0 < summary.data[2].item() < math.inf:
+        if (gram := summary.gram) is not None and 0 < summary.data[_SQUARES].item() < math.inf:
             alike.setdefault((len(gram), gram.dtype), []).append((summary, gram))
-    found: dict[Summary, np.ndarray] = {}
+    values: dict[Summary, np.ndarray] = {}
     for (size, _), pairs in alike.items():
-        first = pairs[0][0]
-        method = singular.all_values if first.request.needs("all_values") else singular.top_value
-        count = max(1, _block_size(first.data.device) // size**2)
-        for start in range(0, len(pairs), count):
-            owners, grams = zip(*pairs[start : start + count])
-            found.update(zip(owners, method(torch.stack(grams) if len(grams) > 1 else grams[0][None])))
-    facts = [summary.facts(found.get(summary)) for summary in summaries]
+        first, _ = pairs[0]
+        decompose = singular.all_values if first.request.needs("all_values") else singular.top_value
+        at_once = max(1, _block_size(first.data.device) // size**2)
+        for start in range(0, len(pairs), at_once):
+            batch, grams = zip(*pairs[start : start + at_once])
+            stacked = torch.stack(grams) if len(grams) > 1 else grams[0][None]  # A large one is not copied.
+            values.update(zip(batch, decompose(stacked)))
+    facts = [summary.facts(values.get(summary)) for summary in summaries]
     return [(evaluate(own, summary.request), own.singular_values) for own, summary in zip(facts, summaries)]
+
+
+def _column_count(form: Form) -> int:
+    return form.long if form.is_diagonal else form.short
+
+
+def _needs_gram(form: Form, request: Request) -> bool:
+    return not form.is_diagonal and (request.needs("all_values") or request.needs("top_value"))
+
+
+def _gram_start(form: Form) -> int:
+    """An even position, since a complex view needs one."""
+    count = _column_count(form)
+    return _COLUMNS + count + count % 2
 
 
 def _block_size(device: torch.device) -> int:

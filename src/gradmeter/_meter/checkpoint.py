@@ -3,31 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _state
-from .._plan import Plan
+from .._table import ParamTable
 from .control import Control
 from .tracking import Tracking
 
 VERSION = 1
 
 
-def save(step: int, plan: Plan, control: Control, tracking: Tracking) -> dict[str, Any]:
-    clips = zip(control.clip_states, control.shares)
+def save(step: int, table: ParamTable, control: Control, tracking: Tracking) -> dict[str, Any]:
     return {
         "version": VERSION,
         "step": step,
-        **_identity(plan, control),
-        "clip": {
-            str(number): _state.export(state, share.names) for number, (state, share) in enumerate(clips)
-        },
-        "skip": _state.export(control.skip_state, ()),
-        "track": {
-            name: _state.export(probe.state, probe.names) for name, probe in tracking.stateful().items()
-        },
+        **_identity(table, control),
+        "clip": {str(number): clipper.state.export() for number, clipper in enumerate(control.clippers)},
+        "skip": control.skip_state.export(),
+        "track": {name: state.export() for name, state in tracking.states().items()},
     }
 
 
-def load(saved: Any, plan: Plan, control: Control, tracking: Tracking) -> int:
+def load(saved: Any, table: ParamTable, control: Control, tracking: Tracking) -> int:
     """Returns the saved step. Nothing is changed until all of the state has been checked."""
     if not isinstance(saved, Mapping) or type(saved.get("version")) is not int or saved["version"] < 1:
         raise ValueError("This is not the state_dict of a gradmeter Meter")
@@ -35,31 +29,23 @@ def load(saved: Any, plan: Plan, control: Control, tracking: Tracking) -> int:
         raise ValueError(f"The state has format {saved['version']}; this gradmeter reads up to {VERSION}")
     if type(saved.get("step")) is not int or not 0 <= saved["step"] < 2**62:
         raise ValueError(f"The saved step should be a count, not {saved.get('step')!r}")
-    _require_same(saved, _identity(plan, control))
+    _require_same(saved, _identity(table, control))
     # A distributed checkpoint keeps no empty dict, so a part that is absent counts as empty.
     clips, tracks = (_part(saved, name) for name in ("clip", "track"))
-    # A policy's state is made of norms. A negative one would turn gradients around.
-    clip_states = [
-        _state.restore(clips.get(str(number), {}), state, share.names, repr(policy), signed=False)
-        for number, (policy, share, state) in enumerate(
-            zip(control.policies, control.shares, control.clip_states)
-        )
-    ]
-    skip_state = _state.restore(_part(saved, "skip"), control.skip_state, (), repr(control.rule))
+    pairs = [(clipper.state, clips.get(str(number), {})) for number, clipper in enumerate(control.clippers)]
+    pairs.append((control.skip_state, _part(saved, "skip")))
     # Trackers only measure, so they may come and go between launches.
-    probes = {name: probe for name, probe in tracking.stateful().items() if name in tracks}
-    track_states = [_state.restore(tracks[name], p.state, p.names, name) for name, p in probes.items()]
-    control.clip_states, control.skip_state = clip_states, skip_state
-    for probe, state in zip(probes.values(), track_states):
-        probe.state = state
+    pairs += [(state, tracks[name]) for name, state in tracking.states().items() if name in tracks]
+    for state, parsed in [(state, state.parse(part)) for state, part in pairs]:
+        state.load(parsed)
     return saved["step"]
 
 
-def _identity(plan: Plan, control: Control) -> dict[str, list[str]]:
+def _identity(table: ParamTable, control: Control) -> dict[str, list[str]]:
     # Lists of strings, which a distributed checkpoint loads whole, whatever the loading meter expects.
     return {
-        "parameters": sorted(f"{parameter.name} {list(parameter.shape)}" for parameter in plan.parameters),
-        "policies": [type(policy).__name__ for policy in control.policies],
+        "parameters": sorted(f"{parameter.name} {list(parameter.shape)}" for parameter in table.parameters),
+        "policies": [type(clipper.policy).__name__ for clipper in control.clippers],
         "skip_rule": [type(control.rule).__name__] if control.rule else [],
     }
 

@@ -1,97 +1,112 @@
-"""The part of a step that decides: one all-reduce, then the skip rule and the clip policies."""
+"""The skip rule and the clip policies of a meter, with their state."""
 
-from collections.abc import Generator
-from typing import Any
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _state
-from .._collectives import sum_over
-from .._kernels import combine, move
-from .._plan import Plan, Step
-from ..clip._policy import Merged, Outcome, Policy, Share
+from .._kernels import combine
+from .._plugins.state import State, zeros
+from .._plugins.views import GradientsView, Setup, Totals
+from .._reduce import AllReduces
+from .._table import Gradients, ParamTable, Selection, Step
+from ..clip._policy import ClipView, Policy
 from ..skip import NonFinite
+
+_CLIP_KEYS = ("clip/norm_after", "clip/factor", "clip/fraction")
+
+
+class Clipper(NamedTuple):
+    """A policy at work on one table."""
+
+    policy: Policy
+    selection: Selection
+    state: State
 
 
 class Control:
-    def __init__(self, plan: Plan, policies: list[Policy], rule: NonFinite | None) -> None:
-        self.policies, self.rule = policies, rule
-        self.shares = [Share(plan, policy._select(plan.names)) for policy in policies]
-        _require_disjoint(policies, self.shares)
-        self.clip_states = [policy._start(share) for policy, share in zip(policies, self.shares)]
-        self.skip_state = (
-            {**rule._start(plan.device), **_state.zeros(plan.device, total_count=())} if rule else {}
-        )
-        self._norm_keys = plan.keys("grad/norm")
+    """Decides, on the device and alike on every rank, whether a step is taken and how it is clipped."""
 
-    def run(self, step: Step, loss: Tensor | float | None) -> Tensor | None:
-        """Fills in the step's merged norms, clips its gradients, and returns whether to skip it."""
-        plan = step.plan
-        flags = plan.upload(
-            [[piece is not None for piece in step.raw.tensors], [owner is not None for owner in step.owners]]
-        )
-        tables = [step.unscaled(step.local_norms()).square() * plan.pieces, flags, _loss_table(loss, plan)]
-        parts = zip(self.policies, self.shares, self.clip_states)
-        runs = [policy._run(step, share, state) for policy, share, state in parts]
-        asked = [next(run) for run in runs]
-        merged = iter(sum_over([*tables, *(table for some in asked for table in some)], plan.team))
+    def __init__(self, table: ParamTable, policies: list[Policy], rule: NonFinite | None) -> None:
+        self.rule = rule
+        selections = [policy._select(table) for policy in policies]
+        _require_disjoint(policies, selections)
+        self.clippers = [_start(policy, selection) for policy, selection in zip(policies, selections)]
+        made = {**rule._setup(), **zeros(total_count=())} if rule else {}
+        self.skip_state = State(made, (), table.device, repr(rule), least=-torch.inf)
+        self.states = [*(clipper.state for clipper in self.clippers), self.skip_state]
 
-        squares, (step.present, covered), (losses, givers) = next(merged), next(merged), next(merged)
-        step.norms, step.covered = (squares / plan.copies(step.present)).sqrt(), covered > 0
-        step.norm = combine(step.norms, 2)
-        values, given = torch.stack([step.norm, losses / givers]), torch.stack([givers >= 0, givers > 0])
-        step.readings.add(("grad/norm", "loss"), values, given)
+    def measure(self, step: Step, gradients: Gradients, all_reduces: AllReduces) -> None:
+        """Lets the policies add to the step's all-reduce."""
+        for policy, selection, _ in self.clippers:
+            policy.measure(view := GradientsView(step, selection, all_reduces, gradients))
+            view._require_unchanged(policy)
 
-        skip = self._decide_skip(step, values, given)
-        accepted = given[0] if skip is None else ~skip
-        step.applied = accepted if step.scales is None else accepted & step.norm.isfinite()
-        replies = [Merged([next(merged) for _ in some], accepted) for some in asked]
-        if outcomes := [_result(run, reply) for run, reply in zip(runs, replies)]:
-            self.clip_states = [outcome.state for outcome in outcomes]
-            self._report_clip(step, outcomes)
-        step.readings.add(self._norm_keys, step.norms, step.covered)
-        return skip
+    @contextmanager
+    def changing_state(self) -> Iterator[None]:
+        """A block whose changes to the state `swap_state` can undo, and an error in which does."""
+        for state in self.states:
+            state.begin()
+        try:
+            yield
+        except BaseException:
+            self.swap_state()
+            raise
 
-    def _decide_skip(self, step: Step, values: Tensor, given: Tensor) -> Tensor | None:
+    def swap_state(self) -> None:
+        for state in self.states:
+            state.swap()
+
+    def decide_skip(self, step: Step, values: Tensor, given: Tensor) -> Tensor | None:
+        """`values` are the norm and the loss, where `given` says so."""
         if self.rule is None:
             return None
-        skip, state = self.rule._decide(values, given, self.skip_state)
-        self.skip_state = {**state, "total_count": self.skip_state["total_count"] + skip}
-        step.readings.add(("skip/skipped", "skip/total"), torch.stack([skip, self.skip_state["total_count"]]))
+        skip = self.rule._decide(values, given, self.skip_state.tensors)
+        total = self.skip_state.tensors["total_count"].add_(skip)
+        step.readings.add(("skip/skipped", "skip/total"), torch.stack([skip, total]))
         return skip
 
-    def _report_clip(self, step: Step, outcomes: list[Outcome]) -> None:
-        norms, scaled = step.norms.clone(), torch.zeros_like(step.covered)
-        for share, outcome in zip(self.shares, outcomes):
-            norms[share.index], scaled[share.index] = outcome.norms, outcome.scaled
-        after, present = combine(norms, 2), step.present > 0
-        factor = torch.where(step.norm == 0, 0.0, after / step.norm)
-        fraction = (scaled & present).sum(dtype=torch.float64) / present.sum().clamp(min=1)
-        step.readings.add(
-            ("clip/norm_after", "clip/factor", "clip/fraction"), torch.stack([after, factor, fraction])
-        )
+    def clip(self, step: Step, gradients: Gradients, totals: Totals, is_taken: Tensor | None) -> None:
+        views = []
+        for policy, selection, state in self.clippers:
+            policy.apply(view := ClipView(step, selection, gradients, totals, is_taken, state.tensors))
+            state.commit(view._is_accepted)
+            views.append(view)
+        if views:
+            step.readings.add(_CLIP_KEYS, _summary(views, totals))
 
 
-def _result(run: Generator[Any, Merged, Outcome], reply: Merged) -> Outcome:
-    try:
-        run.send(reply)
-    except StopIteration as stop:
-        return stop.value
-    raise AssertionError("A policy yields once")
+def _start(policy: Policy, selection: Selection) -> Clipper:
+    policy = copy.copy(policy)
+    made = policy.setup(Setup(selection))
+    state = State(made, selection.names, selection.table.device, repr(policy), policy._least_state)
+    return Clipper(policy, selection, state)
 
 
-def _loss_table(loss: Tensor | float | None, plan: Plan) -> Tensor:
-    """This rank's loss, and 1 if it has one."""
-    if isinstance(loss, Tensor):
-        return torch.nn.functional.pad(move(loss, plan.device)[None], (0, 1), value=1.0)
-    return plan.upload([0.0, 0.0] if loss is None else [loss, 1.0])
+def _summary(views: list[ClipView], totals: Totals) -> Tensor:
+    """The values of `_CLIP_KEYS`."""
+    first = views[0]
+    if first._selection.is_everything and first._is_changed is not None:
+        norms, is_changed = first._norms_after, first._is_changed
+    else:
+        norms, is_changed = totals.norms.clone(), torch.zeros_like(totals.has_gradient)
+        for view in views:
+            if view._is_changed is not None:
+                norms[view._selection.index] = view._norms_after
+                is_changed[view._selection.index] = view._is_changed
+    norm_after = combine(norms, 2)
+    factor = (norm_after / totals.norm).where(totals.norm != 0, 1.0)
+    changed_count = (is_changed & totals.has_gradient).sum(dtype=torch.float64)
+    return torch.stack([norm_after, factor, changed_count / totals.has_gradient.sum().clamp(min=1)])
 
 
-def _require_disjoint(policies: list[Policy], shares: list[Share]) -> None:
+def _require_disjoint(policies: list[Policy], selections: list[Selection]) -> None:
     taken: dict[str, Policy] = {}
-    for policy, share in zip(policies, shares):
-        for name in share.names:
+    for policy, selection in zip(policies, selections):
+        for name in selection.names:
             if name in taken:
                 raise ValueError(
                     f"The policies {taken[name]!r} and {policy!r} overlap: both would clip {name}. "

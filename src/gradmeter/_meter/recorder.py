@@ -1,6 +1,9 @@
 """The numbers that the user adds to the coming step."""
 
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,29 +12,133 @@ from torch.distributed.tensor import DTensor
 from .. import _checks
 from .._format.keys import SOURCES, parse
 
+REDUCTIONS = ("mean", "sum", "max", "min")
+
+
+class Tally(NamedTuple):
+    """The calls that gave one key: their sum, maximum or minimum, and their number."""
+
+    total: Tensor | float
+    count_of_calls: int = 1
+
+
+class Recorded(NamedTuple):
+    """One step's records on this rank."""
+
+    values: dict[str, Tensor | float]
+    is_loss_in_doubt: bool
+    """Whether gradients were zeroed after the loss was recorded, so that it may be an abandoned batch's."""
+
 
 class Recorder:
-    def __init__(self) -> None:
-        self._totals: dict[str, tuple[Tensor | float, int]] = {}
+    """Merges records over calls, and forgets those of batches that were abandoned.
 
-    def add(self, scalars: dict[str, Any]) -> None:
-        checked = {key: _scalar(key, value) for key, value in scalars.items()}
-        for key, value in checked.items():
-            total, count = self._totals.get(key, (0.0, 0))
-            self._totals[key] = total + value, count + 1
+    A record followed by `zero_grad` may be either: many loops record the loss, zero the gradients and only
+    then run backward. So it stands until its key is recorded again.
+    """
 
-    def means(self) -> dict[str, Tensor | float]:
-        return {key: total / count if count > 1 else total for key, (total, count) in self._totals.items()}
+    def __init__(self, reductions: Mapping[str, str], stamp: Callable[[], object]) -> None:
+        """`stamp` gives a value that changes whenever the gradients do."""
+        self._reductions, self._stamp = reductions, stamp
+        self._recent: dict[str, Tally] = {}
+        self._before_zeroing: dict[str, Tally] = {}
+        self._is_abandoned = False
+        self._stamp_at_zeroing: object = None
+        self._stamp_at_record: object = None
+        self._taken: dict[str, Tally] = {}
+
+    def add(self, scalars: Mapping[str, Any]) -> None:
+        checked = {key: Tally(_scalar(key, value)) for key, value in scalars.items()}
+        if self._before_zeroing:
+            self._stamp_at_record = self._stamp()
+            if not self._recent and self._stamp_at_record == self._stamp_at_zeroing:
+                self._is_abandoned = True  # No backward pass has followed those records.
+        self._recent = self._joined(self._recent, checked)
+
+    @contextmanager
+    def zeroing_gradients(self, loses_work: bool) -> Iterator[None]:
+        """A block around `zero_grad`. `loses_work` says that no step has used the gradients."""
+        yield
+        if self._recent or self._before_zeroing:
+            self._is_abandoned = loses_work or (self._is_abandoned and not self._recent)
+            self._before_zeroing, self._recent = self._before_zeroing | self._recent, {}
+            self._stamp_at_zeroing = self._stamp()
+
+    def peek(self) -> Recorded:
+        tallies = self._tallies()
+        values = {
+            key: total / count if count > 1 and self._reductions.get(key, "mean") == "mean" else total
+            for key, (total, count) in tallies.items()
+        }
+        return Recorded(
+            values, "loss" in self._before_zeroing and tallies["loss"] is not self._recent.get("loss")
+        )
+
+    def take(self) -> None:
+        """What `peek` gave has gone into a step."""
+        self._taken = self._tallies()
+        self.clear()
 
     def clear(self) -> None:
-        self._totals.clear()
+        self._recent, self._before_zeroing, self._is_abandoned = {}, {}, False
+
+    def give_back(self) -> None:
+        """That step has not been completed."""
+        self._recent, self._taken = self._joined(self._taken, self._recent), {}
+
+    def _tallies(self) -> dict[str, Tally]:
+        if not (self._before_zeroing and self._recent):
+            return self._recent or self._before_zeroing
+        # Where each record comes before its backward pass, the first micro-batch's may precede `zero_grad`.
+        if not self._is_abandoned and self._stamp() != self._stamp_at_record:
+            return self._joined(self._before_zeroing, self._recent)
+        return self._before_zeroing | self._recent
+
+    def _joined(self, earlier: dict[str, Tally], later: dict[str, Tally]) -> dict[str, Tally]:
+        joined = earlier | later
+        for key in earlier.keys() & later.keys():
+            total = _merge(self._reductions.get(key, "mean"), earlier[key].total, later[key].total)
+            joined[key] = Tally(total, earlier[key].count_of_calls + later[key].count_of_calls)
+        return joined
 
 
-def _scalar(key: str, value: Any) -> Tensor | float:
+def checked_reductions(reduce: Any) -> dict[str, str]:
+    """`attach`'s `reduce=`, with the loss first."""
+    if not (reduce is None or (isinstance(reduce, Mapping) and all(isinstance(key, str) for key in reduce))):
+        raise TypeError(f"reduce= takes a dict such as {{'aux_loss': 'mean'}}, not {reduce!r}")
+    for key, reduction in (reduce or {}).items():
+        _require_free(key)
+        if reduction not in REDUCTIONS:
+            raise ValueError(f"reduce= merges {key} by one of {', '.join(REDUCTIONS)}, not by {reduction!r}")
+    return {"loss": "mean", **dict(sorted((reduce or {}).items()))}
+
+
+def _merge(reduction: str, first: Tensor | float, second: Tensor | float) -> Tensor | float:
+    if reduction in ("mean", "sum"):
+        return first + second
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        tensor, other = (first, second) if isinstance(first, Tensor) else (second, first)
+        assert isinstance(tensor, Tensor)
+        other = other if isinstance(other, Tensor) else torch.full_like(tensor, other)
+        return torch.maximum(tensor, other) if reduction == "max" else torch.minimum(tensor, other)
+    if math.isnan(first) or math.isnan(second):
+        return math.nan
+    return max(first, second) if reduction == "max" else min(first, second)
+
+
+def _require_free(key: str) -> None:
     if "/" in key and parse(key).source in SOURCES:
         raise ValueError(
             f"{key!r} can't be recorded: keys that start with {parse(key).source}/ are gradmeter's"
         )
+    try:
+        key.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{key!r} can't be recorded: it has a surrogate, which no log can hold") from None
+
+
+def _scalar(key: str, value: Any) -> Tensor | float:
+    _require_free(key)
     if not isinstance(value, Tensor):
         return float(value) if isinstance(value, bool) else _checks.number(value, f"The recorded {key}")
     if value.numel() != 1 or value.is_complex():
@@ -39,4 +146,5 @@ def _scalar(key: str, value: Any) -> Tensor | float:
             f"The recorded {key} must be one real number, not {value.dtype} of {tuple(value.shape)}"
         )
     value = value.detach()
-    return (value.full_tensor() if isinstance(value, DTensor) else value).reshape(()).to(torch.float64)
+    whole = value.full_tensor() if isinstance(value, DTensor) else value
+    return whole.reshape(()).to(torch.float64, copy=True)

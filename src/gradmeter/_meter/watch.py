@@ -2,40 +2,81 @@
 
 import warnings
 from collections import deque
+from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 
-from .._plan import Plan
-from ..log._parcel import Parcel
+from .._reduce import replicas
+from .._table import ParamTable
+from .._warnings import warn
+from ..log._pending import PendingRow
+from . import lockstep
+
+ANY_GRADIENT, REPLICA_GAPS = "any gradient", "replica gaps"
+"""Names in `Readings.checks`."""
 
 _SKIPS_IN_A_ROW = 10
 _HITS, _HISTORY = 8, 24
 
 
 class Watch:
-    def __init__(self, plan: Plan) -> None:
-        is_coarse = any(p.trainable and p.dtype in (torch.bfloat16, torch.float16) for p in plan.parameters)
+    """Reads each step's numbers once they have reached the host."""
+
+    def __init__(self, table: ParamTable) -> None:
+        is_coarse = any(p.trainable and p.dtype in (torch.bfloat16, torch.float16) for p in table.parameters)
         # Limits are round numbers. The rounder one is, the less closely norms must land on it to be suspect.
         self._tolerances = {1: 6e-3 if is_coarse else 2e-4, 3: 3e-6}
-        self._waiting: deque[Parcel] = deque()
+        self._waiting: deque[tuple[PendingRow, Sequence[str]]] = deque()
         self._norms: deque[float] | None = deque(maxlen=_HISTORY)
         self._skips = 0
+        self._said: set[str] = set()
 
-    def add(self, parcel: Parcel) -> None:
-        self._waiting.append(parcel)
-        while self._waiting and self._waiting[0].has_arrived():
-            self._read(self._waiting.popleft())
+    def add(self, pending: PendingRow, names: Sequence[str]) -> None:
+        self._waiting.append((pending, names))
+        while self._waiting and self._waiting[0][0].has_arrived():
+            row, names = self._waiting.popleft()
+            if (moments := row.check(lockstep.CHECK)) is not None:
+                lockstep.require(moments, row.step)
+            self._look_for_gradients(row)
+            self._compare_replicas(row, names)
+            self._count_skips(row)
+            self._look_for_a_clip(row)
 
-    def _read(self, parcel: Parcel) -> None:
-        self._skips = self._skips + 1 if parcel.value("skip/skipped") else 0
+    def _look_for_gradients(self, row: PendingRow) -> None:
+        if ANY_GRADIENT not in self._said and row.check(ANY_GRADIENT) == 0:
+            self._said.add(ANY_GRADIENT)
+            warn(
+                f"No parameter had a gradient at step {row.step}, so gradmeter gives a norm of 0 and clips "
+                "nothing. Call step() after backward() and before zero_grad(). An optimizer that updates "
+                "inside backward, or keeps the gradients elsewhere, can't be measured."
+            )
+
+    def _compare_replicas(self, row: PendingRow, names: Sequence[str]) -> None:
+        if REPLICA_GAPS in self._said or (gaps := row.check(REPLICA_GAPS)) is None:
+            return
+        if len(differing := np.flatnonzero(np.isfinite(gaps) & (gaps > replicas.TOLERANCE))):
+            self._said.add(REPLICA_GAPS)
+            warn(
+                f"The gradients of {len(differing)} parameters, such as {names[differing[0]]}, differ at "
+                f"step {row.step} between ranks that gradmeter takes for replicas, so its norms and clip are "
+                "those of no one rank. If the ranks train apart, as in local SGD, give attach a group= of "
+                "those that average their gradients. If they hold shards, call gradmeter.mark_sharded. "
+                "Otherwise the gradients were not all-reduced."
+            )
+
+    def _count_skips(self, row: PendingRow) -> None:
+        self._skips = self._skips + 1 if row.value("skip/skipped") else 0
         if self._skips == _SKIPS_IN_A_ROW:
             warnings.warn(
-                f"gradmeter has skipped {_SKIPS_IN_A_ROW} steps in a row, up to step {parcel.step}, so the "
+                f"gradmeter has skipped {_SKIPS_IN_A_ROW} steps in a row, up to step {row.step}, so the "
                 "model is not training. Check the weights and the data for values that are not finite.",
                 stacklevel=2,
             )
-        if self._norms is not None and 0 < (norm := parcel.value("grad/norm") or 0) < torch.inf:
+
+    def _look_for_a_clip(self, row: PendingRow) -> None:
+        if self._norms is not None and 0 < (norm := row.value("grad/norm") or 0) < torch.inf:
             self._norms.append(norm)
             if ceiling := self._ceiling(self._norms):
                 self._norms = None

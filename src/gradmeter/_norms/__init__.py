@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import _checks
+from .._backends import refuse_bare
 from .._collectives import sum_over
 from .._kernels import TensorBatch
 from .._layout.arguments import Parameters, find_parameters, find_tensors
 from .._layout.axis import Group, as_axis
-from .._layout.deepspeed import require_no_zero
-from .._layout.gradients import Gradients
-from .._layout.spread import Spread
-from .merge import Merge
+from .._layout.gradients import GradientShards
+from .._layout.sharding import Sharding
+from .._reduce.total_norm import Merge
 
 EPSILON = 1e-6
 
@@ -69,9 +69,11 @@ def get_total_norm(
     pipeline: Group | None = None,
 ) -> Tensor:
     """The norm of the tensors themselves. It knows no marks, and needs the same meshes all over a stage."""
-    found, spreads = find_tensors(tensors)
+    found, shardings = find_tensors(tensors)
     _warn_if_empty(found, tensors, pipeline)
-    return _Measured(found, found, spreads, norm_type, pipeline, same_lists=False).result(error_if_nonfinite)
+    return _Measured(found, found, shardings, norm_type, pipeline, same_lists=False).result(
+        error_if_nonfinite
+    )
 
 
 def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
@@ -89,27 +91,27 @@ class _Measured:
         self,
         gradients: Sequence[Tensor | None],
         parameters: Sequence[Tensor],
-        spreads: Sequence[Spread],
+        shardings: Sequence[Sharding],
         norm_type: float | str,
         pipeline: Group | None,
         same_lists: bool = True,
     ) -> None:
         p = _checks.norm_order(norm_type)
-        merge = Merge(spreads, None if pipeline is None else as_axis(pipeline, "pipeline"), same_lists)
+        merge = Merge(shardings, None if pipeline is None else as_axis(pipeline, "pipeline"), same_lists)
         device = parameters[0].device if parameters else merge.default_device()
-        local = Gradients(gradients, parameters, spreads, sum_over)
-        settled = TensorBatch(local.settled, device)
-        self.stored = settled if local.settled is local.stored else TensorBatch(local.stored, device)
+        local = GradientShards(gradients, parameters, shardings, sum_over)
+        settled = TensorBatch(local.reduced, device)
+        self.stored = settled if local.reduced is local.stored else TensorBatch(local.stored, device)
         self.norm = merge.total(settled, p)
         self._dtype = result_dtype(self.stored.one_of_each_kind() or parameters)
 
     @classmethod
     def of_gradients(cls, given: Parameters, norm_type: float | str, pipeline: Group | None) -> "_Measured":
-        parameters, spreads = find_parameters(given)
+        parameters, shardings = find_parameters(given)
         _warn_if_empty(parameters, given, pipeline)
         if parameters and parameters[0].grad is None:
-            require_no_zero(parameters)
-        return cls([parameter.grad for parameter in parameters], parameters, spreads, norm_type, pipeline)
+            refuse_bare(parameters)
+        return cls([parameter.grad for parameter in parameters], parameters, shardings, norm_type, pipeline)
 
     def result(self, error_if_nonfinite: bool = False) -> Tensor:
         if error_if_nonfinite and not self.norm.isfinite():  # The host read that the caller asked for.

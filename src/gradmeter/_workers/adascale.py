@@ -10,14 +10,13 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _checks
-from .._collectives import sum_over
 from .._layout import fsdp1
 from .._layout.axis import Axis, whole_job
-from .._layout.entries import Entry
-from .._plan import Step, agree
-from .._plan.step import Owner
+from .._layout.params import LocalParam
+from .._reduce import AllReduces
+from .._table import Gradients, OptimizerGroup, Step, agree
+from .groups import WorkerGroups
 from .noise import SquaredNorms, signal_and_variance
-from .roster import Roster
 
 _SIGNAL, _VARIANCE = "grad_sqr_avg", "grad_var_avg"
 
@@ -38,9 +37,8 @@ class AdaScale(Optimizer):
         debias_ewma: Whether the averages are debiased as in Adam, or start as plain means.
     """
 
-    _step_supports_amp_scaling = (
-        False  # A GradScaler would set its flags on this wrapper, where nothing looks.
-    )
+    # A GradScaler would set its flags on this wrapper, where nothing looks.
+    _step_supports_amp_scaling = False
 
     def __init__(
         self,
@@ -53,11 +51,11 @@ class AdaScale(Optimizer):
         debias_ewma: bool = True,
     ) -> None:
         self._optimizer, self._is_scaled_loss, self._debias_ewma = optimizer, is_scaled_loss, debias_ewma
-        self._team = Axis(None) if world_size == 1 else whole_job()
+        self._world = Axis(None) if world_size == 1 else whole_job()
         self._listen()
-        workers = self._pieces.roster.count
+        workers = self._hooks.workers.count
         self._world_size = workers if world_size is None else _checks.count(world_size, "world_size")
-        if self._team.size > 1 and self._world_size != workers:
+        if self._world.size > 1 and self._world_size != workers:
             raise ValueError(f"world_size is {world_size}, but the job has {workers} data-parallel workers")
         self.set_num_gradients_to_accumulate(num_gradients_to_accumulate)
         if smoothing is not None:
@@ -79,10 +77,11 @@ class AdaScale(Optimizer):
         """The factor on the learning rate, from 1 to `scale`, for one parameter group or for all."""
         self._update_if_complete()
         with self._averages() as state:
-            variance, signal = (
-                np.sum(state[key] if pg_idx is None else state[key][pg_idx]) for key in (_VARIANCE, _SIGNAL)
-            )
-        return float((variance + signal) / (variance / self._scale + signal)) if variance + signal else 1.0
+            groups = slice(None) if pg_idx is None else pg_idx
+            variance, signal = np.sum(state[_VARIANCE][groups]), np.sum(state[_SIGNAL][groups])
+        if variance + signal == 0:
+            return 1.0
+        return float((variance + signal) / (variance / self._scale + signal))
 
     def set_scale(self, scale: float, update_estimate: bool = True) -> None:
         self._require_between_steps("change the scale")
@@ -123,16 +122,16 @@ class AdaScale(Optimizer):
                 group["lr"] = rate
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._pieces.reset()
+        self._hooks.reset()
         self._optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, pg: dict[str, Any]) -> None:
         self._require_between_steps("add a parameter group")
         with self._averages() as state:
             self._optimizer.add_param_group(pg)
-            state.update(
-                {key: np.append(x, key == _SIGNAL) for key, x in state.items() if not key.endswith("_count")}
-            )
+            for key, values in state.items():
+                if not key.endswith("_count"):  # Those are shared by all groups.
+                    state[key] = np.append(values, 1.0 if key == _SIGNAL else 0.0)
         self.unhook()
         self._listen()
 
@@ -146,7 +145,7 @@ class AdaScale(Optimizer):
 
     def unhook(self) -> None:
         """Stops watching the gradients."""
-        self._pieces.close()
+        self._hooks.close()
 
     def __getattr__(self, name: str) -> Any:
         if name == "_optimizer":
@@ -159,44 +158,59 @@ class AdaScale(Optimizer):
         ]
         if any(fsdp1.is_flattened(found) for _, found in held):
             raise ValueError("AdaScale can't see the workers' own gradients under FSDP1. Use FSDP2 or DDP.")
-        entries = [Entry.of(f"parameter {row}", None, "", found) for row, (_, found) in enumerate(held)]
-        plan = agree(entries, self._team, None)
+        params = [LocalParam.of(f"parameter {row}", None, "", found) for row, (_, found) in enumerate(held)]
+        table = agree(params, self._world, None)
         self._groups = [number for number, _ in held]
-        self._pieces = SquaredNorms(Roster(plan, range(len(held)), [], "AdaScale"))
-        update = weakref.WeakMethod(self._update_if_complete)  # The hooks must not keep this wrapper alive.
-        self._pieces.on_pass = lambda: (update() or (lambda: None))()
-        weakref.finalize(self, self._pieces.close)
+        self._hooks = SquaredNorms(WorkerGroups(table.everything, [], "AdaScale"))
+        reference = weakref.WeakMethod(self._update_if_complete)  # The hooks must not keep this object alive.
+
+        def after_pass() -> None:
+            if update := reference():
+                update()
+
+        self._hooks.after_pass = after_pass
+        weakref.finalize(self, self._hooks.close)
 
     def _require_between_steps(self, action: str) -> None:
-        if self._pieces.piece_count():
+        if self._hooks.micro_batch_count():
             self._update_if_complete()
-        if done := self._pieces.piece_count():
+        if done := self._hooks.micro_batch_count():
             raise RuntimeError(
                 f"AdaScale can't {action} after {done} of a step's {self._accumulated} backward passes"
             )
 
     @torch.no_grad()
     def _update_if_complete(self) -> None:
-        pieces, plan = self._pieces, self._pieces.roster.plan
-        if pieces.piece_count() < self._accumulated:
+        if self._hooks.micro_batch_count() < self._accumulated:
             return
-        if self._world_size != pieces.roster.count:
+        if self._world_size != self._hooks.workers.count:
             raise RuntimeError(f"world_size is {self._world_size}, but torch.distributed is not initialised")
-        step = Step(
-            0, plan, [Owner(self._optimizer, self.param_groups[number]) for number in self._groups], None
-        )
-        squares, counted = pieces.calibrate(step)
-        pieces.reset()
-        finals = (step.local_norms().square() * plan.pieces / plan.holders).where(counted, 0.0)
-        squares, finals = sum_over([squares, finals], plan.team)
         count = self._world_size * self._accumulated
-        each = torch.stack(signal_and_variance(squares * count, finals, count)).tolist()  # The one host read.
-        unit = 1 if self._is_scaled_loss else self._accumulated**2
-        signal, variance = (np.bincount(self._groups, x, len(self.param_groups)) / unit for x in each)
+        signal, variance = self._estimates(count)
         if np.isfinite(signal + variance).all():  # One overflow must not spoil the averages for good.
             with self._averages() as state:
                 self._average(state, _SIGNAL, np.maximum(signal, 0))
                 self._average(state, _VARIANCE, np.maximum(variance * self._scale / count, 1e-6))
+
+    def _estimates(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each parameter group's signal and variance, from the `count` micro-batches of all workers."""
+        hooks, table = self._hooks, self._hooks.workers.table
+        groups = [OptimizerGroup(self._optimizer, self.param_groups[number]) for number in self._groups]
+        gradients = Gradients(table, groups)
+        step = Step(0, table, groups, None, gradients)
+        reduce = step.reducer(table.everything, AllReduces(table.world))
+        hooks.finish_step()
+        finals = reduce.sum(gradients.norms().square())
+        own_squares, counted = hooks.rescaled(hooks.compare_samples(step, gradients, reduce))
+        hooks.reset()
+        mean_squares = reduce.sum(own_squares, over="ranks").value * count
+        by_parameter = signal_and_variance(mean_squares, finals.value.where(counted, 0.0), count)
+        signals, variances = torch.stack(by_parameter).tolist()  # The one host read.
+        unit = 1 if self._is_scaled_loss else self._accumulated**2
+        size = len(self.param_groups)
+        return np.bincount(self._groups, signals, size) / unit, np.bincount(
+            self._groups, variances, size
+        ) / unit
 
     def _average(self, state: dict[str, Any], key: str, value: np.ndarray) -> None:
         keep = self._smoothing

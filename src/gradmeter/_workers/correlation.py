@@ -12,6 +12,7 @@ from .._kernels import batches_of, blocks_of, move
 from .._layout import fsdp2
 from .._layout.arguments import Parameters, find_parameters
 from .._layout.axis import Group, as_axis, whole_job
+from .._layout.gradients import gradient_of
 from .._norms import result_dtype
 from .sketch import as_real
 
@@ -38,15 +39,15 @@ def gradient_correlation(
         group: The workers; all ranks by default.
         centered: False gives the cosine.
     """
-    team = whole_job() if group is None else as_axis(group, "group")
-    with failing_together(team):
+    world = whole_job() if group is None else as_axis(group, "group")
+    with failing_together(world):
         found = find_parameters(parameters)
         gradients = _own_gradients(*found)
-        if team.size == 1:
+        if world.size == 1:
             raise ValueError(
                 "gradient_correlation compares workers, so it needs a group of two or more ranks"
             )
-    if len(distinct([tuple(gradient.shape) for gradient in gradients], team)) > 1:
+    if len(distinct([tuple(gradient.shape) for gradient in gradients], world)) > 1:
         raise ValueError("gradient_correlation needs the same parameters on every rank of its group")
     device, size = gradients[0].device, sum(gradient.numel() for gradient in gradients)
     zero = torch.zeros((), dtype=torch.float64, device=device)
@@ -56,23 +57,23 @@ def gradient_correlation(
     is_constant &= length.isfinite()
     total, unit = zero, torch.where(is_constant, 0.0, 1 / length)
     for chunk in _chunks(gradients, device):
-        total = total + sum_over([chunk.sub_(mean).mul_(unit)], team)[0].square_().sum()
-    (count,) = sum_over([(~is_constant).double()], team)
+        total = total + sum_over([chunk.sub_(mean).mul_(unit)], world)[0].square_().sum()
+    (count,) = sum_over([(~is_constant).double()], world)
     return mean_over_pairs(total, count).to(result_dtype(found[0]))
 
 
-def _own_gradients(parameters: list[Tensor], spreads: list) -> list[Tensor]:
+def _own_gradients(parameters: list[Tensor], shardings: list) -> list[Tensor]:
     managed, gradients = fsdp2.managed(), []
-    for parameter, spread in zip(parameters, spreads):
+    for parameter, sharding in zip(parameters, shardings):
         own = managed.get(id(parameter))
         if own and own.is_retied:
             raise ValueError("A weight was tied after fully_shard, so it has no one gradient. Leave it out.")
-        gradient = own.unreduced_gradient() if own else parameter.grad
+        gradient = own.unreduced_gradient() if own else gradient_of(parameter)
         if own and gradient is None and parameter.grad is not None:
             raise ValueError(
                 "These gradients are reduced already: call set_requires_gradient_sync(False) first"
             )
-        if isinstance(gradient, DTensor) or (spread.split_axes and not own):
+        if isinstance(gradient, DTensor) or (sharding.split_axes and not own):
             raise ValueError(
                 "gradient_correlation needs each worker's whole gradient on one rank, as under DDP or FSDP2. "
                 "With tensor parallelism, use gradmeter.track.Correlation."

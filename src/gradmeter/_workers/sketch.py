@@ -1,5 +1,6 @@
 """A seeded linear map from any number of entries to a fixed few, which keeps inner products nearly true."""
 
+import copy
 import functools
 import random
 
@@ -42,6 +43,11 @@ class Sketch:
                     total = move((rows * own).sum(0), self._slots.device).double() * weight
                     self._slots[start % SIZE :][: len(total)] += total
             start += len(flat)
+
+    def copy(self) -> "Sketch":
+        other = copy.copy(self)
+        other._slots = self._slots.clone()
+        return other
 
     def vector(self) -> Tensor:
         return self._slots.view(2, SIZE).sum(0)

@@ -2,7 +2,8 @@
 
 from ._adaptive import Adaptive, Percentile, ZClip
 from ._entrywise import Value
-from ._policy import Fixed
+from ._fixed import Fixed
+from ._policy import Policy
 from ._unitwise import Unitwise
 
-__all__ = ["Adaptive", "Fixed", "Percentile", "Unitwise", "Value", "ZClip"]
+__all__ = ["Adaptive", "Fixed", "Percentile", "Policy", "Unitwise", "Value", "ZClip"]

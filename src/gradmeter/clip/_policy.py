@@ -1,113 +1,98 @@
-"""The interface of all policies, and the plain one."""
+"""The interface of all clip policies."""
 
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from .. import _checks
-from .._collectives import from_lanes, to_lanes
-from .._format.keys import Globs
-from .._kernels import combine
-from .._norms import clip_factor
-from .._plan import Plan, Selector, Step
-from .._state import State, choose
+from .._kernels import combine, move
+from .._plugins.options import Selector
+from .._plugins.views import GradientsView, Setup, Totals
+from .._table import Gradients, Selection, Step
 
 Limit = float | Callable[[int], float]
 
 
-class Share:
-    """The rows of a plan that one policy clips."""
-
-    def __init__(self, plan: Plan, rows: list[int]) -> None:
-        self.plan, self.rows = plan, rows
-        self.names = [plan.names[row] for row in rows]
-        self.prepared: Any = None
-        """Whatever the policy works out once for this plan."""
-        self.index: Tensor | slice = (
-            slice(None) if len(rows) == len(plan.names) else plan.upload(rows, torch.int64)
-        )
-
-
-class Merged(NamedTuple):
-    tables: list[Tensor]
-    accepted: Tensor
-    """False on a step that is skipped."""
-
-
-class Outcome(NamedTuple):
-    norms: Tensor
-    """Each tensor's 2-norm after clipping."""
-    scaled: Tensor
-    state: State
-
-
-Run = Generator[list[Tensor], Merged, Outcome]
-
-
-class Policy(Selector):
-    """A rule and its constants. State is passed in and out, so one object can serve many meters."""
-
-    def _start(self, share: Share) -> State:
-        return {}
-
-    def _run(self, step: Step, share: Share, state: State) -> Run:
-        """Yields, once, the tables to be summed in the step's all-reduce. Gradients change only after it."""
-        raise NotImplementedError
-
-
-class Rescaling(Policy):
-    """A policy that multiplies whole tensors."""
-
-    def _rescale(
-        self, step: Step, share: Share, accepted: Tensor, factors: Tensor, new: State, old: State
-    ) -> Outcome:
-        norms = step.norms[share.index]
-        accepted = accepted & norms.isfinite().all()
-        factors = torch.where(accepted, factors, 1.0)
-        step.stored(share.rows).scale_(factors)
-        return Outcome(norms * factors, (factors < 1).expand_as(norms), choose(accepted, new, old))
-
-
-class Fixed(Rescaling):
-    """Scales gradients so that their joint norm is at most `max_norm`, as `clip_grad_norm_` does."""
+class ClipView:
+    """A step whose measurements have been merged, so that all here is the same on every rank."""
 
     def __init__(
         self,
-        max_norm: Limit,
-        norm_type: float | str = 2.0,
-        *,
-        match: Globs | None = None,
-        exclude: Globs | None = None,
+        step: Step,
+        selection: Selection,
+        gradients: Gradients,
+        totals: Totals,
+        is_taken: Tensor | None,
+        state: dict[str, Tensor],
     ) -> None:
-        super().__init__(match, exclude)
-        self._max_norm = checked_limit(max_norm, "max_norm")
-        self._norm_type = _checks.norm_order(norm_type)
+        self._step, self._selection, self._gradients = step, selection, gradients
+        self.number: int = step.number
+        self.norms: Tensor = selection.of(totals.norms)
+        """Each chosen parameter's raw 2-norm; 0 if it has no gradient."""
+        self.norm: Tensor = totals.norm if selection.is_everything else combine(self.norms, 2)
+        """That of all chosen parameters together."""
+        self.state = state
+        """What `setup` made."""
+        is_usable = (self.norm > 0) & (self.norm < torch.inf)
+        self._is_accepted = is_usable if is_taken is None else is_usable & is_taken
+        self._norms_after = self.norms
+        self._is_changed: Tensor | None = None
 
-    def _run(self, step: Step, share: Share, state: State) -> Run:
-        limit, p, plan = limit_at(self._max_norm, step, "max_norm"), self._norm_type, step.plan
-        if p == 2:
-            _, accepted = yield []
-            norm = combine(step.norms[share.index], 2)
-        else:
-            own = step.unscaled(step.settled(share.rows).norms(p), share.index)
-            weights = (plan.pieces / plan.holders)[share.index].pow(1 / p)
-            (lanes,), accepted = yield [to_lanes(combine(own * weights, p), p, plan.team)]
-            norm = from_lanes(lanes, p)
-        return self._rescale(step, share, accepted, clip_factor(norm, limit), state, state)
+    def scale_(self, factors: Tensor | float) -> None:
+        """Multiplies all chosen gradients by one factor, or each by its own. NaN and inf count as 1."""
+        device = self.norms.device
+        if not isinstance(factors, Tensor):
+            factors = torch.full((), factors, dtype=torch.float64, device=device)
+        if factors.shape not in ((), self.norms.shape):
+            raise ValueError(
+                f"scale_ takes one factor, or one for each of {len(self.norms)} parameters, "
+                f"not a tensor of shape {tuple(factors.shape)}"
+            )
+        factors = move(factors, device).double().nan_to_num(1.0, 1.0, 1.0).where(self._is_accepted, 1.0)
+        self._gradients.stored(self._selection).scale_(factors)
+        self._note(self._norms_after * factors.abs(), factors != 1)
+
+    def _changed_entries(self, squares: Tensor, is_changed: Tensor) -> None:
+        """For a policy that has changed the reduced gradients entry by entry, to these squared norms."""
+        self._gradients.shards.write_back(self._selection.rows, is_changed)
+        self._note(torch.where(is_changed, squares.sqrt(), self.norms), is_changed)
+
+    def _note(self, norms: Tensor, is_changed: Tensor) -> None:
+        self._norms_after = norms
+        self._is_changed = is_changed if self._is_changed is None else self._is_changed | is_changed
 
 
-def changed_in_place(step: Step, share: Share, squares: Tensor, scaled: Tensor, state: State) -> Outcome:
-    """The outcome for a policy that changed the settled gradients, and summed their coming squares."""
-    step.gradients.write_back(share.rows, scaled)
-    after = (squares / step.plan.copies(step.present)[share.index]).sqrt()
-    return Outcome(torch.where(scaled, after, step.norms[share.index]), scaled, state)
+class Policy(Selector):
+    """A clip rule. Subclass it for one of your own, which is then exact on every layout.
+
+    A meter works on a shallow copy, so phases may leave things on `self`, and one object can serve many
+    meters. On a step that is skipped, or whose norm is zero or not finite, the meter leaves the gradients
+    and the state as they were, whatever `apply` does. docs/extending.md has an example.
+
+    Args:
+        match: Globs on the names of the parameters to clip; by default, all.
+        exclude: Globs on the names of those to leave out.
+    """
+
+    _least_state: float | None = None
+
+    def setup(self, setup: Setup) -> Mapping[str, Tensor | float] | None:
+        """Makes the state, if any. A key that starts with `each_` has a row for each parameter."""
+        return None
+
+    def measure(self, step: GradientsView) -> None:
+        """Asks `step.reduce` for what `apply` needs besides 2-norms. Sums share the step's all-reduce."""
+
+    def apply(self, step: ClipView) -> None:
+        """Calls `step.scale_`, and updates `step.state`."""
+        raise NotImplementedError(f"{type(self).__name__} must define apply(step)")
 
 
 def checked_limit(limit: Limit, name: str) -> Limit:
     return limit if callable(limit) else _checks.limit(limit, name)
 
 
-def limit_at(limit: Limit, step: Step, name: str) -> float:
-    return _checks.limit(limit(step.number), f"{name} at step {step.number}") if callable(limit) else limit
+def limit_at(limit: Limit, number: int, name: str) -> float:
+    """For `measure`, so that a bad value raises before any policy has changed a gradient."""
+    return _checks.limit(limit(number), f"{name} at step {number}") if callable(limit) else limit

@@ -1,21 +1,21 @@
 """Adaptive gradient clipping, one output unit at a time."""
 
 import math
-import warnings
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _checks
-from .._collectives import sum_over
 from .._format.keys import Globs, as_globs
 from .._kernels import TensorBatch
-from .._layout.place import Place
-from .._plan import Step
-from .._plan.selection import is_expert_stack
-from .._state import State
-from ._policy import Limit, Policy, Run, Share, changed_in_place, limit_at
+from .._layout.region import ShardRegion
+from .._plugins.options import is_expert_stack
+from .._plugins.views import GradientsView, Setup
+from .._reduce import Reducer
+from .._table import Selection
+from .._warnings import warn
+from ._policy import ClipView, Limit, Policy, limit_at
 
 
 class Unitwise(Policy):
@@ -35,68 +35,63 @@ class Unitwise(Policy):
         match: Globs | None = None,
         exclude: Globs | None = None,
     ) -> None:
-        super().__init__(match, exclude)
+        super().__init__(match=match, exclude=exclude)
         self._ratio = ratio if callable(ratio) else _checks.positive(ratio, "ratio")
         self._eps, self._experts = _checks.limit(eps, "eps"), as_globs(experts, "experts")
 
-    def _start(self, share: Share) -> State:
-        self._find(self._experts, share.plan.names, "experts")
-        share.prepared = _Units(share, self._experts)
-        return {}
+    def setup(self, setup: Setup) -> None:
+        chosen = setup._selection
+        self._find(self._experts, chosen.table.names, "experts")
+        self._units = _Units(chosen, self._experts)
 
-    def _run(self, step: Step, share: Share, state: State) -> Run:
-        ratio, plan, index = limit_at(self._ratio, step, "ratio"), step.plan, share.index
-        units: _Units = share.prepared
-        gradients = units.rows([step.gradients.settled[row] for row in share.rows])
-        weights = units.rows(
-            [entry.weights() if (entry := step.trained(row)) else None for row in share.rows]
-        )
-        own = gradients.row_norms()
-        if step.scales is not None:
-            own = own / step.scales[index][units.owner]
-        gradient, weight = units.whole(torch.stack([own, weights.row_norms()], 1).square()).sqrt().unbind(1)
-        limit = ratio * weight.clamp(min=self._eps)
-        factors = torch.where(gradient > limit, limit / gradient, 1.0)
+    def measure(self, step: GradientsView) -> None:
+        chosen, units, scales = step._selection, self._units, step._step.scales
+        self._rows = units.rows([step._gradients.shards.reduced[row] for row in chosen.rows])
+        own = self._rows.row_norms()
+        if scales is not None:
+            own = own / chosen.of(scales)[units.positions]
+        weights = units.rows([param.weights() if param else None for param in step._step.trained(chosen)])
+        squares = torch.stack([own, weights.row_norms()], 1).square()
+        gradient, weight = units.whole(squares, step.reduce).sqrt().unbind(1)
+        limit = limit_at(self._ratio, step.number, "ratio") * weight.clamp(min=self._eps)
+        self._factors = torch.where(gradient > limit, limit / gradient, 1.0)
+        coming = [(own * self._factors).square(), (self._factors < 1).double()]
+        self._sums = step.reduce.sum(torch.stack([units.per_parameter(values) for values in coming]))
 
-        squares = units.per_parameter((own * factors).square()) * plan.pieces[index]
-        (squares, exceeding), accepted = yield [squares, units.per_parameter((factors < 1).double())]
-        norms = step.norms[index]
-        scaled = accepted & norms.isfinite().all() & (exceeding > 0)
-        gradients.scale_rows_(factors.where(scaled[units.owner], 1.0))
-        return changed_in_place(step, share, squares, scaled, state)
+    def apply(self, step: ClipView) -> None:
+        squares, exceeding = self._sums.value
+        is_changed = step._is_accepted & (exceeding > 0)
+        self._rows.scale_rows_(self._factors.where(is_changed[self._units.positions], 1.0))
+        del self._rows  # It would keep the gradients alive.
+        step._changed_entries(squares, is_changed)
 
 
 class _Units:
-    """Lays this rank's pieces out as rows, each of them a unit or a part of one."""
+    """Lays this rank's shards out as rows, each of them a unit or a part of one."""
 
-    def __init__(self, share: Share, experts: tuple[str, ...]) -> None:
-        plan = self._plan = share.plan
-        parameters = [plan.parameters[row] for row in share.rows]
-        entries = [plan.entries[row] for row in share.rows]
-        self._places = [entry.place if entry else None for entry in entries]
+    def __init__(self, chosen: Selection, experts: tuple[str, ...]) -> None:
+        table, parameters = chosen.table, chosen.parameters
+        self._device = table.device
+        self._regions = [param.region if param else None for param in chosen.params]
         # How many leading axes number the units.
         self._depths = [
             2 if is_expert_stack(p.name, p.shape, experts) else int(len(p.shape) > 1) for p in parameters
         ]
-        numbers, cuts = zip(*map(_locate_units, self._places, self._depths))
+        numbers, cuts = zip(*map(_locate_units, self._regions, self._depths))
         self._counts = list(map(len, numbers))
-        self.owner = plan.upload(np.repeat(np.arange(len(numbers)), self._counts), torch.int64)
+        self.positions = table.upload(np.repeat(np.arange(len(numbers)), self._counts), torch.int64)
+        """For each row, its parameter's position."""
 
         weights = [
-            entry.weights() if entry and p.trainable else None for entry, p in zip(entries, parameters)
+            own.weights() if own and p.trainable else None for own, p in zip(chosen.params, parameters)
         ]
-        tables = sum_over([plan.upload(cuts), TensorBatch(weights, plan.device).norms()], plan.team)
-        is_cut, sizes = (np.array(table.tolist()) != 0 for table in tables)  # A host read at set-up.
-        zero = [
-            p
-            for p, size in zip(parameters, sizes)
-            if not size and p.trainable and len(p.shape) > 1 and p.numel
-        ]
-        if zero:
-            warnings.warn(
-                f"{len(zero)} matrices are all zero, such as {zero[0].name}, so Unitwise will clip their "
-                "gradients to almost nothing. Leave them out with exclude=.",
-                stacklevel=2,
+        own = torch.stack([table.upload(cuts), TensorBatch(weights, table.device).norms()])
+        is_cut, has_weights = np.array(chosen.reducer().sum(own, over="ranks").value.tolist()) != 0
+        matrices = (p for p, flag in zip(parameters, has_weights) if not flag and len(p.shape) > 1)
+        if zero := [p.name for p in matrices if p.trainable and p.numel]:
+            warn(
+                f"{len(zero)} matrices are all zero, such as {zero[0]}, so Unitwise will clip their "
+                "gradients to almost nothing. Leave them out with exclude=."
             )
 
         # Only units that some rank holds a part of have to travel.
@@ -104,35 +99,35 @@ class _Units:
         slots = np.concatenate([own + start for own, start in zip(numbers, totals.cumsum() - totals)])
         cut_rows = np.flatnonzero(np.repeat(is_cut, self._counts))
         self._slot_count = int(totals.sum())
-        self._cut_rows, self._slots = (plan.upload(x, torch.int64) for x in (cut_rows, slots[cut_rows]))
-        self._shares = (plan.pieces / plan.holders)[share.index][self.owner[self._cut_rows], None]
+        self._cut_rows, self._slots = (table.upload(x, torch.int64) for x in (cut_rows, slots[cut_rows]))
+        self._cut_positions = self.positions[self._cut_rows]
 
-    def rows(self, pieces: list[Tensor | None]) -> TensorBatch:
+    def rows(self, shards: list[Tensor | None]) -> TensorBatch:
         found = []
-        for piece, place, depth, count in zip(pieces, self._places, self._depths, self._counts):
-            if piece is None or place is None:
+        for shard, region, depth, count in zip(shards, self._regions, self._depths, self._counts):
+            if shard is None or region is None:
                 found.append(torch.empty(count, 0))
                 continue
-            for _, view in place.views(piece):
+            for _, view in region.views(shard):
                 found += [view.unsqueeze(0)] if depth == 0 else [view] if depth == 1 else view.unbind()
-        return TensorBatch(found, self._plan.device)
+        return TensorBatch(found, self._device)
 
-    def whole(self, squares: Tensor) -> Tensor:
-        """For each row, the sums over its whole unit."""
+    def whole(self, squares: Tensor, reduce: Reducer) -> Tensor:
+        """For each row, the sums over its whole unit. It takes an all-reduce if any unit is cut."""
         if not self._slot_count:
             return squares
-        table = squares.new_zeros(self._slot_count, squares.shape[1])
-        table.index_add_(0, self._slots, squares[self._cut_rows] * self._shares)
-        return squares.index_copy(0, self._cut_rows, sum_over([table], self._plan.team)[0][self._slots])
+        parts = squares[self._cut_rows] * reduce._shares()[self._cut_positions, None]
+        slots = squares.new_zeros(self._slot_count, squares.shape[1]).index_add_(0, self._slots, parts)
+        return squares.index_copy(0, self._cut_rows, reduce.sum(slots, over="ranks").value[self._slots])
 
     def per_parameter(self, values: Tensor) -> Tensor:
-        return values.new_zeros(len(self._counts)).index_add_(0, self.owner, values)
+        return values.new_zeros(len(self._counts)).index_add_(0, self.positions, values)
 
 
-def _locate_units(place: Place | None, depth: int) -> tuple[np.ndarray, bool]:
+def _locate_units(region: ShardRegion | None, depth: int) -> tuple[np.ndarray, bool]:
     """The unit of each of this rank's rows, and whether any row is less than its whole unit."""
-    if place is None or not (tiles := place.tiles):
+    if region is None or not (tiles := region.tiles):
         return np.empty(0, np.int64), False
-    numbers = np.arange(math.prod(place.shape[:depth])).reshape(place.shape[:depth])
+    numbers = np.arange(math.prod(region.shape[:depth])).reshape(region.shape[:depth])
     own = np.concatenate([np.ravel(numbers[tile.slices[:depth]]) for tile in tiles])
-    return own, any(tile.size[depth:] != place.shape[depth:] for tile in tiles)
+    return own, any(tile.size[depth:] != region.shape[depth:] for tile in tiles)

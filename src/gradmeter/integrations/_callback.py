@@ -2,15 +2,15 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from .._format.keys import is_whole_model
-from .._layout.deepspeed import is_engine
+from .._backends import backend_for
+from .._format.keys import Metrics
 from .._meter import Meter, attach
-from .._meter.attaching import checked_options
-from .._meter.engine import clip_turned_off
-from ..log._delivery import as_sinks
+from .._meter.options import Options
+from ..log._dispatcher import as_sinks
 
 FOLDER = "gradmeter"
 """The default run folder, within the trainer's output folder."""
@@ -21,13 +21,18 @@ _OPTIONS = [
 
 
 class Metered:
+    """A callback that runs a meter."""
+
     meter: Meter | None
     """None until training starts. When training ends it is closed, and can still be read."""
 
     def __init__(self, **options: Any) -> None:
         for name in options.keys() - set(_OPTIONS):
             raise TypeError(f"GradmeterCallback has no option {name!r}. It takes {', '.join(_OPTIONS)}.")
-        checked_options(options.get("clip"), options.get("skip"), options.get("track", ()))
+        for name in ("clip", "track"):  # An iterator would be spent by the check.
+            if isinstance(options.get(name), Iterator):
+                options[name] = list(options[name])
+        Options.of(**{name: options[name] for name in Options._fields if name in options})
         as_sinks(options.get("log"))
         self.meter, self._options, self._undo = None, options, ExitStack()
 
@@ -37,24 +42,21 @@ class Metered:
 
     def _start(self, model: Any, optimizer: Any, saved: Any, steps: int, **defaults: Any) -> Meter:
         """Attaches a meter that has seen `steps` steps. `defaults` are the trainer's own settings."""
-        if is_engine(model):
-            defaults["clip"] = model.gradient_clipping() or defaults.get("clip")
-            self._undo.enter_context(clip_turned_off(model))
-        options = {**defaults, **self._options}
+        own_limit = self._undo.enter_context(backend_for(model, optimizer).handing_over_clip(model))
+        defaults["clip"] = own_limit or defaults.get("clip")
+        options = {"step": steps, **defaults, **self._options}
         if not self._has_own_clip:
             options["clip"] = defaults.get("clip")
         self.meter = meter = self._undo.enter_context(attach(model, optimizer, **options))
+        self._metrics = Metrics(meter._runner.describe())
         if saved is not None:
             try:
                 meter.load_state_dict(saved)
-                return meter
             except ValueError as error:
                 warnings.warn(
                     f"gradmeter goes on from step {steps} without the state in the checkpoint. {error}",
                     stacklevel=2,
                 )
-        if steps:
-            meter.load_state_dict({**meter.state_dict(), "step": steps})
         return meter
 
     def _stop(self) -> None:
@@ -63,4 +65,4 @@ class Metered:
     def _whole_model_keys(self) -> dict[str, float]:
         """This waits for the device, so it is for the steps on which the trainer logs, and waits too."""
         latest = self.meter.latest() if self.meter else {}
-        return {key: value for key, value in latest.items() if is_whole_model(key)}
+        return {key: value for key, value in latest.items() if self._metrics.is_whole_model(key)}

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from .._extras import require
-from .._layout.deepspeed import is_engine
 from .._patches import wrapped
 from ._callback import FOLDER, Metered
 
@@ -56,6 +55,10 @@ class GradmeterCallback(Metered, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
 
+    @property
+    def _steps_in_backward(self) -> bool:
+        return self.meter is not None and self.meter._backend.steps_in_backward
+
     def _connect(self, trainer: Any) -> None:
         for target, name, wrapper in (
             (trainer.accelerator, "backward", self._backward),
@@ -69,8 +72,7 @@ class GradmeterCallback(Metered, TrainerCallback):
 
     def _backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
         self._losses.append(loss.detach().double())
-        # Under DeepSpeed the step is taken within the last backward.
-        if self._trainer.accelerator.sync_gradients and is_engine(self._trainer.model_wrapped):
+        if self._trainer.accelerator.sync_gradients and self._steps_in_backward:
             self._record_loss()
         return backward(loss, **kwargs)
 
@@ -84,7 +86,7 @@ class GradmeterCallback(Metered, TrainerCallback):
 
     def _unscale(self, *_: Any, **__: Any) -> None:
         """Even with no limit, the trainer's norm multiplies the gradients, which spreads one NaN to all."""
-        if not is_engine(self._trainer.model_wrapped):
+        if not self._steps_in_backward:
             self._trainer.accelerator.unscale_gradients()
 
     def _log(self, log: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:

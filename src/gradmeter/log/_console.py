@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .._format.keys import Globs, is_whole_model
+from .._format.keys import Globs
 from .._format.writer import Row
 from .._printable import printable
 from ._sink import Sink, keep_keys
@@ -15,7 +15,7 @@ class Console(Sink):
         super().__init__(every=every, keys=keys)
 
     def _select(self, row: Row) -> Row:
-        return keep_keys(row, is_whole_model) if self._keys is None else super()._select(row)
+        return keep_keys(row, self._metrics.is_whole_model) if self._keys is None else super()._select(row)
 
     def _write(self, rows: Sequence[Row]) -> None:
         for row in rows:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._extras import require
 from .._format.files import Description
-from .._format.keys import Globs, is_whole_model
+from .._format.keys import Globs
 from .._format.writer import Row
 from ._outside import Outside
 
@@ -43,16 +43,20 @@ class MLflow(Outside):
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [Metric(_name(key), x, now, row.step) for row in rows for key, x in row.as_dict().items()]
+        metrics = [
+            Metric(_name(key, self._metrics.is_whole_model(key)), value, now, row.step)
+            for row in rows
+            for key, value in row.as_dict().items()
+        ]
         for start in range(0, len(metrics), _BATCH):
             self._client.log_batch(self._run_id, metrics[start : start + _BATCH], synchronous=True)
 
 
 @lru_cache(maxsize=1 << 16)
-def _name(key: str) -> str:
+def _name(key: str, is_whole_model: bool) -> str:
     """A name that MLflow takes. A store may use it as a path, where `grad/norm` can't be a folder too."""
     parts = key.split("/")
-    if not is_whole_model(key):
+    if not is_whole_model:
         parts[1:] = [".".join(parts[1:])]
     parts = [re.sub(r"[^\w. -]", "_", re.sub(r"\[(\d+)\]", r".\1", part)) for part in parts]
     name = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)

@@ -1,6 +1,6 @@
 """What the sinks of outside trackers share."""
 
-from .._format.keys import Globs, is_due, is_whole_model
+from .._format.keys import Globs, is_due
 from .._format.writer import Row
 from ._sink import Sink, keep_keys
 
@@ -16,5 +16,5 @@ class Outside(Sink):
 
     def _select(self, row: Row) -> Row:
         if self._is_thinned and not is_due(row.step, _PER_PARAMETER_EVERY):
-            return keep_keys(row, is_whole_model)
+            return keep_keys(row, self._metrics.is_whole_model)
         return super()._select(row)._replace(spectra={})

@@ -7,17 +7,20 @@ import numpy as np
 
 from .. import _checks
 from .._format.files import Description
-from .._format.keys import Globs, as_globs, is_due, matches
+from .._format.keys import Globs, Metrics, as_globs, is_due, matches
 from .._format.writer import Row
 
 
 class Sink:
-    """`_open` runs at `attach`, on the writing rank alone. The rest runs on the sink's own thread."""
+    """Where steps go. `_open` runs at `attach`, on the writing rank alone, and the rest on its own thread."""
 
     _patience = 0.0
     """Seconds for which steps may gather before they are written together."""
     _catch_up: Callable[[], None] = staticmethod(lambda: None)
     """Waits, on any thread but the sink's own, until the steps on their way have been written."""
+
+    _metrics = Metrics()
+    """The run's declarations, which tell what each key is about."""
 
     def __init__(self, *, every: int = 1, keys: Globs | None = None) -> None:
         self._every = _checks.count(every, "every")
@@ -49,6 +52,8 @@ class Sink:
 
 
 class Callback(Sink):
+    """The sink for a user's function."""
+
     def __init__(self, function: Callable[[int, dict[str, float]], object]) -> None:
         super().__init__()
         self._function = function

@@ -5,5 +5,6 @@ from ._drift import Drift
 from ._matrix_norms import MatrixNorms
 from ._noise import Noise
 from ._stats import Stats
+from ._tracker import Tracker
 
-__all__ = ["Correlation", "Drift", "MatrixNorms", "Noise", "Stats"]
+__all__ = ["Correlation", "Drift", "MatrixNorms", "Noise", "Stats", "Tracker"]

@@ -7,136 +7,151 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._collectives import sum_over
 from .._format.keys import Globs, is_due
 from .._kernels import Column, TensorBatch
-from .._plan import Step
+from .._plugins.views import GradientsView
+from .._reduce import Pending, Reducer
 from .._workers.correlation import mean_over_pairs
-from .._workers.listener import Listener
-from .._workers.roster import Roster
+from .._workers.groups import Tap, WorkerGroups
+from .._workers.hooks import GradHooks
 from .._workers.sketch import SIZE, Sketch, as_real
-from ._tracker import Probe, Run, Setup, Tables, Tracker, ratio
+from ._tracker import Tracker, ratio
+from ._views import ReportView, TrackerSetup
 
 
 class Correlation(Tracker):
     """The workers' mean correlation and cosine, each one's agreement, and `grad/cosine_previous`."""
 
     def __init__(self, every: int = 100, *, match: Globs | None = None, exclude: Globs | None = None) -> None:
-        super().__init__(every, match, exclude)
+        super().__init__(every, match=match, exclude=exclude)
 
-    def _probe(self, setup: Setup) -> Probe:
-        return _Correlation(setup, self._select(setup.plan.names), self._every)
+    def setup(self, setup: TrackerSetup) -> None:
+        workers = WorkerGroups(setup._selection, setup.model, "Correlation", setup._backend.hides_workers)
+        if workers.count == 1:
+            warnings.warn(
+                "Correlation has only one worker to compare, so its workers/ keys are NaN.", stacklevel=2
+            )
+        self._workers, self._hooks = workers, _WorkerSketch(workers)
+        self._last: tuple[int, Tensor] | None = None
+        """The number of the last step that was sketched, and this rank's part of its sketch."""
+        for key in ("workers/correlation", "workers/cosine", "grad/cosine_previous"):
+            setup.declare(key, "model")
+        setup.declare("workers/agreement", "rank", subjects=workers.subjects)
 
-    def _is_due(self, number: int) -> bool:
+    def is_due(self, number: int) -> bool:
         return is_due(number, self._every) or is_due(number + 1, self._every)  # To have the step before.
 
+    def before_forward(self, number: int) -> None:
+        self._hooks.start_step(is_due(number, self._every) and self._workers.count > 1)
+        if self._last and self._last[0] != number - 1:
+            self._last = None
 
-class _WorkerSketch(Listener):
-    """This rank's part of the sum of its worker's pieces.
+    def on_gradients(self, step: GradientsView) -> None:
+        self._current = _sketch_of_gradients(step)
+        if not is_due(step.number, self._every):
+            return
+        self._hooks.finish_step()
+        self._own, self._ones, sums = self._hooks.vectors(step)
+        products = torch.stack([self._own @ self._own, self._own @ self._ones, self._ones @ self._ones])
+        self._moments = step.reduce.sum(self._workers.own_row(torch.cat([sums, products])), over="ranks")
+        self._with_last: Pending | None = None
+        if self._last:
+            now, before = self._current, self._last[1]
+            self._with_last = step.reduce.sum(
+                torch.stack([now @ before, now @ now, before @ before]), "ranks"
+            )
+
+    def report(self, step: ReportView) -> None:
+        self._last = step.number, self._current
+        if not is_due(step.number, self._every):
+            return
+        self._compare_workers(step, step.reduce)
+        if self._with_last:
+            both, now, before = self._with_last.value
+            step.log("grad/cosine_previous", ratio(both, now.sqrt() * before.sqrt()))
+        elif step.number > 1:  # The step before was in another launch.
+            step.log("grad/cosine_previous", self._current.new_full((), math.nan))
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _compare_workers(self, step: ReportView, reduce: Reducer) -> None:
+        units, counts = self._unit_vectors()
+        totals = reduce.sum(units, over="ranks").value
+        dots = reduce.sum(self._workers.own_row(units[1] @ totals[1]), over="ranks").value
+        squares = totals.square().sum(1)
+        correlation, cosine = mean_over_pairs(squares, counts)
+        step.log("workers/correlation", correlation)
+        step.log("workers/cosine", cosine)
+        # A unit vector against the sum of the others, which is the sum of all less itself.
+        others = (squares[1] - 2 * dots + 1).clamp(min=0).sqrt()
+        agreement = torch.where((others < 1e-6) | (dots == 0), 0.0, (dots - 1) / others).clamp(-1, 1)
+        step.log("workers/agreement", agreement.where(counts[1] > 1, math.nan))
+
+    def _unit_vectors(self) -> tuple[Tensor, Tensor]:
+        """This rank's part of its worker's centred and plain unit vectors, and how many workers have each."""
+        total, size, plain, mixed, flat = self._moments.value.T
+        mean, own = total / size, self._workers.index
+        squares = torch.stack([plain - 2 * mean * mixed + mean.square() * flat, plain])
+        has_direction = ~(squares <= 1e-12 * plain) | ~plain.isfinite()
+        scales = torch.where(has_direction, squares.rsqrt(), 0.0)[:, own, None]
+        return torch.stack([self._own - mean[own] * self._ones, self._own]) * scales, has_direction.sum(1)
+
+
+class _WorkerSketch(GradHooks):
+    """This rank's part of the sketch of its worker's gradient, summed over micro-batches.
 
     The ranks of a worker sketch into different places, so that their inner products simply add up.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        self._sizes = [
-            tap.place.numel * (1 + tap.entry.parameter.is_complex()) if tap else 0 for tap in roster.taps
-        ]
-        first = roster.slot * (SIZE // roster.slots + (SIZE << 32))
-        self._starts = list(itertools.accumulate(self._sizes, initial=first))
-        super().__init__(roster)
+    _total: Tensor
 
-    def reset(self) -> None:
-        super().reset()
-        self._sketch = Sketch(self.roster.plan.device)
-        self._total = self.roster.plan.upload(0.0)
+    def __init__(self, workers: WorkerGroups) -> None:
+        sizes = [math.prod(_real_shape(tap)) if tap else 0 for tap in workers.taps]
+        first = workers.slot * (SIZE // workers.slots + (SIZE << 32))
+        self._starts = list(itertools.accumulate(sizes, initial=first))
+        super().__init__(workers)
 
-    def take(self, position: int, piece: Tensor) -> None:
-        piece, weight = as_real(piece), self._weight(position)
-        self._sketch.add(piece, self._starts[position], math.sqrt(weight))
-        self._total = self._total + weight * TensorBatch([piece], self._total.device).stats()[0, Column.SUM]
+    def take(self, position: int, shard: Tensor) -> None:
+        shard, share = as_real(shard), self._tap(position).share
+        self._sketch.add(shard, self._starts[position], math.sqrt(share))
+        self._total = self._total + share * TensorBatch([shard], self._total.device).stats()[0, Column.SUM]
 
-    def finish(self, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+    def clear(self) -> None:
+        self._sketch = Sketch(self.workers.table.device)
+        self._total = torch.zeros((), dtype=torch.float64, device=self.workers.table.device)
+
+    def save(self) -> tuple[Sketch, Tensor]:
+        return self._sketch.copy(), self._total
+
+    def restore(self, saved: tuple[Sketch, Tensor]) -> None:
+        self._sketch, self._total = saved
+
+    def vectors(self, step: GradientsView) -> tuple[Tensor, Tensor, Tensor]:
         """The sketches of the gradient and of all ones; and the sum and the number of the entries."""
         ones, size, one = Sketch(self._total.device), 0.0, self._total.new_ones((), dtype=torch.float32)
-        for position, row in enumerate(self.roster.rows):
-            if self._sizes[position] and step.trained(row) and position not in self.pending:
-                weight = self._weight(position)
-                shape = self._shape(position)
-                ones.add(one.expand(shape), self._starts[position], math.sqrt(weight))
-                size += weight * self._sizes[position]
-        return self._sketch.vector(), ones.vector(), torch.stack([self._total, self.roster.plan.upload(size)])
-
-    def _weight(self, position: int) -> float:
-        return tap.weight if (tap := self.roster.taps[position]) else 0.0
-
-    def _shape(self, position: int) -> tuple[int, ...]:
-        tap = self.roster.taps[position]
-        assert tap
-        return tap.place.box + (2,) * tap.entry.parameter.is_complex()
-
-
-class _Correlation(Probe):
-    def __init__(self, setup: Setup, rows: list[int], every: int) -> None:
-        super().__init__(setup.plan, rows)
-        self._every = every
-        self._roster = Roster(self.plan, rows, setup.model, "Correlation")
-        if self._roster.count == 1:
-            warnings.warn(
-                "Correlation has only one worker to compare, so its workers/ keys are NaN.", stacklevel=2
-            )
-        self._pieces = _WorkerSketch(self._roster)
-        self._previous: tuple[int, Tensor] | None = None
-        self._keys = ("workers/correlation", "workers/cosine", *self._roster.keys("workers/agreement"))
-
-    def expect(self, number: int) -> None:
-        if self._pieces.is_listening:
-            self._pieces.reset()
-        self._pieces.is_listening = is_due(number, self._every) and self._roster.count > 1
-
-    def close(self) -> None:
-        self._pieces.close()
-
-    def run(self, step: Step) -> Run:
-        previous, current = self._previous, self._sketch_of_final(step)
-        self._previous = step.number, current
-        own = self._pieces.finish(step) if is_due(step.number, self._every) else None
-        yield None
-        if own is None:
-            yield Tables()
-            return
-        units, counts = self._units(*own)
-        totals = sum_over([units], self.plan.team)[0]
-        tables = [self._roster.own_row(units[1] @ totals[1])]
-        if previous and previous[0] == step.number - 1:
-            tables.append(torch.stack([current @ previous[1], current @ current, previous[1] @ previous[1]]))
-        (dots, *products), _, _ = yield Tables(tables)
-        squares = totals.square().sum(1)
-        # A unit vector against the sum of the others, which is the sum of all less itself.
-        others = (squares[1] - 2 * dots + 1).clamp(min=0).sqrt()
-        agreement = torch.where((others < 1e-6) | (dots == 0), 0.0, (dots - 1) / others).clamp(-1, 1)
-        step.readings.add(
-            self._keys,
-            torch.cat([mean_over_pairs(squares, counts), agreement.where(counts[1] > 1, math.nan)]),
+        for position, (tap, param) in enumerate(zip(self.workers.taps, step._step.trained(step._selection))):
+            if tap and param and tap.region.numel and position not in self.partial:
+                ones.add(one.expand(_real_shape(tap)), self._starts[position], math.sqrt(tap.share))
+                size += tap.share * math.prod(_real_shape(tap))
+        return (
+            self._sketch.vector(),
+            ones.vector(),
+            torch.stack([self._total, self._total.new_full((), size)]),
         )
-        for both, now, before in products:
-            step.readings.add(("grad/cosine_previous",), ratio(both, now.sqrt() * before.sqrt()))
 
-    def _units(self, sketch: Tensor, ones: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-        """This rank's part of its worker's centred and plain unit vectors, and how many workers have each."""
-        own = torch.cat([sums, torch.stack([sketch @ sketch, sketch @ ones, ones @ ones])])
-        total, size, plain, mixed, flat = sum_over([self._roster.own_row(own)], self.plan.team)[0].T
-        mean = total / size
-        squares = torch.stack([plain - 2 * mean * mixed + mean.square() * flat, plain])
-        has_direction = ~(squares <= 1e-12 * plain) | ~plain.isfinite()
-        scales = torch.where(has_direction, squares.rsqrt(), 0.0)[:, self._roster.index, None]
-        return torch.stack([sketch - mean[self._roster.index] * ones, sketch]) * scales, has_direction.sum(1)
 
-    def _sketch_of_final(self, step: Step) -> Tensor:
-        plan, sketch, start = self.plan, Sketch(self.plan.device), 0
-        weights = step.unscaled((plan.pieces / plan.holders).sqrt())
-        for row in self.rows:
-            if (gradient := step.gradients.settled[row]) is not None:
-                sketch.add(as_real(gradient), start, weights[row])
-            if entry := plan.entries[row]:
-                start += entry.place.numel * (1 + entry.parameter.is_complex())
-        return sketch.vector()
+def _real_shape(tap: Tap) -> tuple[int, ...]:
+    return (*tap.region.box, 2) if tap.param.parameter.is_complex() else tap.region.box
+
+
+def _sketch_of_gradients(step: GradientsView) -> Tensor:
+    """Weighted so that the ranks' inner products add up to the whole gradients'."""
+    chosen, start = step._selection, 0
+    sketch, weights = Sketch(chosen.table.device), step._step.unscaled(step.reduce._shares().sqrt(), chosen)
+    for position, (row, param) in enumerate(zip(chosen.rows, chosen.params)):
+        if (gradient := step._gradients.shards.reduced[row]) is not None:
+            sketch.add(as_real(gradient), start, weights[position])
+        if param:
+            start += param.region.numel * (2 if param.parameter.is_complex() else 1)
+    return sketch.vector()

@@ -1,18 +1,19 @@
 """Whether ranks that should hold the same bits still do."""
 
 import functools
-from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._collectives import exchange_objects
 from .._format.keys import Globs, rank_subject
 from .._kernels import blocks_of, move
-from .._plan import Step
-from ._tracker import Probe, Run, Setup, Tables, Tracker
+from .._layout.params import LocalParam
+from .._plugins.views import GradientsView, StepView
+from .._reduce import replicas
+from ._tracker import Tracker
+from ._views import ReportView, TrackerSetup, UpdateView
 
 _SOURCES = ("param", "grad")
 _WORDS = 1 << 20
@@ -20,7 +21,7 @@ _ODD = 0x2545F4914F6CDD1D
 
 
 class Drift(Tracker):
-    """Compares checksums of the weights and raw gradients among copies. It waits for the device."""
+    """Compares checksums of the weights and raw gradients among replicas. It waits for the device."""
 
     def __init__(
         self,
@@ -30,49 +31,49 @@ class Drift(Tracker):
         match: Globs | None = None,
         exclude: Globs | None = None,
     ) -> None:
-        super().__init__(every, match, exclude)
+        super().__init__(every, match=match, exclude=exclude)
         self._of = tuple(dict.fromkeys([of] if isinstance(of, str) else of))
         if not self._of or not set(self._of) <= set(_SOURCES):
             raise ValueError(f"Unknown source in of={of!r}. Drift's sources are {' and '.join(_SOURCES)}.")
 
-    def _probe(self, setup: Setup) -> Probe:
-        return _Drift(setup, self._select(setup.plan.names), self._of)
+    def setup(self, setup: TrackerSetup) -> None:
+        self._device = setup.device
+        setup.declare("drift/count", "model")
+        for source in self._of:
+            setup.declare(f"drift/{source}")
+        setup.declare(
+            "drift/outvoted", "rank", subjects=list(map(rank_subject, setup._selection.table.world.ranks))
+        )
+
+    def on_gradients(self, step: GradientsView) -> None:
+        self._checksums: dict[tuple[str, int], Tensor] = {}
+        for position in _replicated(step) if "grad" in self._of else ():
+            gradient = step._gradients.shards.reduced[step._selection.rows[position]]
+            self._checksums["grad", position] = checksum(gradient, self._device)
+
+    def on_update(self, step: UpdateView) -> None:
+        params, count = _replicated(step), len(step._selection.rows)
+        for position, param in params.items() if "param" in self._of else ():
+            self._checksums["param", position] = checksum(param.weights(), self._device)
+        values = torch.stack(list(self._checksums.values())).tolist() if self._checksums else []
+        by_shard = {
+            (self._of.index(source) * count + position, tuple(params[position].region.tiles)): value
+            for (source, position), value in zip(self._checksums, values)
+        }
+        self._differing, self._outvoted = replicas.compare(step.reduce, by_shard, len(self._of) * count)
+
+    def report(self, step: ReportView) -> None:
+        differing, outvoted = self._differing.value.view(len(self._of), -1) > 0, self._outvoted.value > 0
+        step.log("drift/count", differing.sum())
+        for source, flags in zip(self._of, differing):
+            step.log(f"drift/{source}", flags, keep=flags)
+        step.log("drift/outvoted", outvoted, keep=outvoted)
 
 
-class _Drift(Probe):
-    def __init__(self, setup: Setup, rows: list[int], sources: tuple[str, ...]) -> None:
-        super().__init__(setup.plan, rows)
-        self._sources = sources
-
-    def run(self, step: Step) -> Run:
-        plan, team = self.plan, self.plan.team
-        copied = [row for row in self.rows if plan.holder_counts[row] > plan.piece_counts[row]]
-        entries = {row: entry for row in copied if (entry := step.trained(row))}
-        sums: dict[tuple[str, int], Tensor] = {}
-        if "grad" in self._sources:
-            sums |= {("grad", row): checksum(step.gradients.settled[row], plan.device) for row in entries}
-        yield None
-        if "param" in self._sources:
-            sums |= {("param", row): checksum(entry.weights(), plan.device) for row, entry in entries.items()}
-        # Each tensor has one judge, so that no rank gets checksums from all ranks for all tensors.
-        reports = defaultdict(list)
-        for (source, row), value in zip(sums, torch.stack(list(sums.values())).tolist() if sums else ()):
-            reports[row % team.size].append(((source, row, tuple(entries[row].place.tiles)), value))
-        votes: dict[tuple, dict[int, int]] = defaultdict(dict)
-        for rank, report in exchange_objects(reports, team, plan.device).items():
-            for piece, value in report:
-                votes[piece][rank] = value
-        differing, outvoted = np.zeros((len(self._sources), len(plan.names))), np.zeros(team.size)
-        for (source, row, _), values in votes.items():
-            usual, agreeing = Counter(values.values()).most_common(1)[0]
-            differing[self._sources.index(source), row] += agreeing < len(values)
-            if 2 * agreeing > len(values):
-                outvoted[[rank for rank, value in values.items() if value != usual]] = 1
-        merged = yield Tables([plan.upload(differing), plan.upload(outvoted)])
-        tensors, ranks = (table.nonzero().tolist() for table in merged.sums)
-        keys = [f"drift/{self._sources[source]}/{plan.names[row]}" for source, row in tensors]
-        keys += [f"drift/outvoted/{rank_subject(team.ranks[index])}" for (index,) in ranks]
-        step.readings.add_scalars({"drift/count": len(tensors), **dict.fromkeys(keys, 1)})
+def _replicated(step: StepView) -> dict[int, LocalParam]:
+    """The trained parameters of which another rank holds the same shard, by position."""
+    pairs = zip(step._step.trained(step._selection), step._selection.counts.is_replicated)
+    return {position: param for position, (param, flag) in enumerate(pairs) if param and flag}
 
 
 def checksum(tensor: Tensor | None, device: torch.device) -> Tensor:

@@ -1,6 +1,6 @@
 """Operator norms and ranks of each parameter's matrices."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -8,18 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._collectives import exchange_objects, sum_over
 from .._format.keys import SPECTRUM, Globs, as_globs, matches
-from .._layout.place import Place, Tile
+from .._layout.region import ShardRegion, Tile
 from .._matrix.form import Form
 from .._matrix.metrics import Request
 from .._matrix.schedule import Matrix
-from .._matrix.spread import measure
-from .._plan import Step
-from .._plan.selection import is_expert_stack
+from .._matrix.sharded import measure, spectra_on_first_rank
+from .._plugins.options import is_expert_stack
+from .._plugins.views import GradientsView, StepView
+from .._reduce import Pending
+from .._table import Parameter
 from ._source_names import checked_sources
-from ._sources import Lazy, Sources
-from ._tracker import Probe, Run, Setup, Tables, Tracker
+from ._sources import Lazy, Source, Sources
+from ._tracker import Tracker
+from ._views import ReportView, TrackerSetup, UpdateView
+
+
+class _Stack(NamedTuple):
+    """A parameter as matrices: one, or one for each expert."""
+
+    matrix: Matrix
+    subjects: list[str]
+    is_stacked: bool
 
 
 class MatrixNorms(Tracker):
@@ -45,87 +55,79 @@ class MatrixNorms(Tracker):
         match: Globs | None = None,
         exclude: Globs | None = None,
     ) -> None:
-        super().__init__(every, match, exclude)
+        super().__init__(every, match=match, exclude=exclude)
         self._request = Request.of(metrics, rank_rtol, bool(spectrum))
         self._metrics, self._rank_rtol, self._spectrum = self._request
         self._of = checked_sources(of)
         self._experts, self._transpose = as_globs(experts, "experts"), as_globs(transpose, "transpose")
 
-    def _probe(self, setup: Setup) -> Probe:
-        names = setup.plan.names
+    def setup(self, setup: TrackerSetup) -> None:
+        names = setup._selection.table.names
         self._find(self._experts, names, "experts")
         self._find(self._transpose, names, "transpose")
-        return _MatrixNorms(setup, self._select(names), self)
+        self._sources = Sources(self._of, setup)
+        self._stacks = list(map(self._stack_of, setup._selection.parameters))
+        self._subjects = [subject for stack in self._stacks for subject in stack.subjects]
+        for source in self._of:
+            for metric in (*self._metrics, SPECTRUM) if self._spectrum else self._metrics:
+                setup.declare(f"{source}/{metric}", subjects=self._subjects)
 
+    def on_gradients(self, step: GradientsView) -> None:
+        self._asked = {
+            source.name: self._measure(step, source) for source in self._sources.on_gradients(step)
+        }
 
-class _Stack(NamedTuple):
-    """A parameter as matrices: one, or one for each expert."""
+    def on_update(self, step: UpdateView) -> None:
+        self._asked |= {source.name: self._measure(step, source) for source in self._sources.on_update(step)}
 
-    matrix: Matrix
-    subjects: list[str]
-    is_stacked: bool
+    def report(self, step: ReportView) -> None:
+        for source, (table, keep) in self._asked.items():
+            for metric, values in zip(self._metrics, table.value):
+                step.log(f"{source}/{metric}", values, keep=keep)
 
+    def _stack_of(self, parameter: Parameter) -> _Stack:
+        name, shape = parameter.name, parameter.shape
+        dtype, is_flipped = (
+            torch.promote_types(parameter.dtype, torch.float32),
+            matches(name, self._transpose),
+        )
+        if not is_expert_stack(name, shape, self._experts):
+            return _Stack(Matrix(Form.of(shape, parameter.orientation, is_flipped), dtype), [name], False)
+        subjects = [f"{name}[{expert}]" for expert in range(shape[0])]
+        return _Stack(Matrix(Form.of(shape[1:], "linear", is_flipped), dtype), subjects, True)
 
-class _MatrixNorms(Probe):
-    def __init__(self, setup: Setup, rows: list[int], options: MatrixNorms) -> None:
-        super().__init__(setup.plan, rows)
-        self._request, self._sources = options._request, Sources(options._of, setup, rows)
-        self._stacks = []
-        for name, shape, dtype, _, _, orientation, _ in (self.plan.parameters[row] for row in rows):
-            is_stacked = is_expert_stack(name, shape, options._experts)
-            flip = matches(name, options._transpose)
-            form = Form.of(shape[1:], "linear", flip) if is_stacked else Form.of(shape, orientation, flip)
-            subjects = [f"{name}[{expert}]" for expert in range(shape[0])] if is_stacked else [name]
-            self._stacks.append(
-                _Stack(Matrix(form, torch.promote_types(dtype, torch.float32)), subjects, is_stacked)
-            )
-
-    def run(self, step: Step) -> Run:
-        found = yield from self._sources.visit(step, partial(self._measure, step))
-        merged = yield Tables([table for _, table in found.values()])
-        for (source, (subjects, _)), table in zip(found.items(), merged.sums):
-            keys = tuple(f"{source}/{metric}/{name}" for metric in self._request.metrics for name in subjects)
-            step.readings.add(keys, table.T)
-
-    def _measure(
-        self, step: Step, source: str, pieces: Sequence[Lazy | None], counted: Sequence[bool]
-    ) -> tuple[list[str], Tensor]:
-        """The subjects, and a table of their metrics that is zero where another rank is the owner."""
-        plan = self.plan
-        (anywhere,) = sum_over([plan.upload(counted)], plan.team)
-        subjects, matrices, held = [], [], []
-        for row, stack, piece, is_counted in zip(self.rows, self._stacks, pieces, anywhere.tolist()):
-            if is_counted:
+    def _measure(self, step: StepView, source: Source) -> tuple[Pending, Tensor]:
+        """The table [metric, subject], to which each rank gives what it has decomposed; and who is in it."""
+        table = step._step.table
+        is_counted = step.reduce.sum(table.flags(source.counted), over="ranks").value.bool().tolist()
+        keep = np.repeat(is_counted, [len(stack.subjects) for stack in self._stacks])
+        matrices, held = [], []
+        for stack, param, shard, flag in zip(self._stacks, step._selection.params, source.shards, is_counted):
+            if flag:
                 own: list[dict] = [{} for _ in stack.subjects]
-                entry = plan.entries[row]
-                for number, tile, part in (
-                    _tiles(entry.place, piece, stack.is_stacked) if entry and piece else ()
-                ):
+                for number, tile, part in _tiles(param.region, shard, stack) if param and shard else ():
                     own[number][tile] = partial(_read, part)
-                subjects += stack.subjects
                 matrices += [stack.matrix] * len(own)
                 held += own
-        results = measure(matrices, held, self._request, plan.team, plan.device)
-        table = np.zeros((len(subjects), len(self._request.metrics)))
-        for number, (values, _) in results.items():
-            table[number] = values
-        if self._request.spectrum:  # Only the first rank writes, so only it needs these.
-            spectra = {number: values for number, (_, values) in results.items()}
-            for some in exchange_objects({0: spectra}, plan.team, plan.device).values():
-                for number, sigma in some.items():
-                    key = f"{source}/{SPECTRUM}/{subjects[number]}"
-                    step.readings.spectra[key] = torch.from_numpy(sigma)
-        return subjects, plan.upload(table)
+        results = measure(matrices, held, self._request, table.world, table.device)
+        columns, values = np.flatnonzero(keep), np.zeros((len(self._metrics), len(keep)))
+        for number, (found, _) in results.items():
+            values[:, columns[number]] = found
+        if self._spectrum:
+            for number, sigma in spectra_on_first_rank(results, table.world, table.device).items():
+                key = f"{source.name}/{SPECTRUM}/{self._subjects[columns[number]]}"
+                step._step.readings.spectra[key] = torch.from_numpy(sigma)
+        return step.reduce.sum(table.upload(values), over="ranks"), torch.from_numpy(keep)
 
 
-def _tiles(place: Place, piece: Lazy, is_stacked: bool) -> Iterator[tuple[int, Tile, Lazy]]:
-    """Each tile of the piece, with the number of the matrix that it is a tile of."""
-    olds = [None] * len(place.tiles) if piece.old is None else [view for _, view in place.views(piece.old)]
-    for (tile, new), old in zip(place.views(piece.new.to_dense()), olds):
-        part = piece._replace(new=new, old=old)
-        if not is_stacked:
+def _tiles(region: ShardRegion, shard: Lazy, stack: _Stack) -> Iterator[tuple[int, Tile, Lazy]]:
+    """Each tile of the shard, with the number of the matrix that it is a tile of."""
+    olds = [None] * len(region.tiles) if shard.old is None else [view for _, view in region.views(shard.old)]
+    for (tile, new), old in zip(region.views(shard.new.to_dense()), olds):
+        part = shard._replace(new=new, old=old)
+        if not stack.is_stacked:
             yield 0, tile, part
-        for expert in range(tile.size[0]) if is_stacked else ():
+        for expert in range(tile.size[0]) if stack.is_stacked else ():
             yield tile.offset[0] + expert, Tile(tile.offset[1:], tile.size[1:]), part.at(expert)
 
 

@@ -1,25 +1,29 @@
 """The gradient noise scale, and each worker's norm."""
 
 import math
-import warnings
 
 import torch
 
-from .. import _checks, _state
+from .. import _checks
 from .._format.keys import Globs
-from .._plan import Step
+from .._plugins.state import Tensors, zeros
+from .._plugins.views import GradientsView
+from .._warnings import warn
+from .._workers.groups import WorkerGroups
 from .._workers.noise import SquaredNorms, signal_and_variance
-from .._workers.roster import Roster
-from ._tracker import Probe, Run, Setup, Tables, Tracker, ratio
+from ._tracker import Tracker, ratio
+from ._views import ReportView, TrackerSetup
 
 
 class Noise(Tracker):
-    """Compares the pieces of a step, one for each worker and micro-batch, with their mean.
+    """Compares the gradients of a step's micro-batches, on all workers, with their mean.
 
     Args:
-        batch_size: The examples in one piece, which are the unit of `noise/scale`.
+        batch_size: The examples in one micro-batch, which are the unit of `noise/scale`.
         smoothing: The decay of the moving averages behind `noise/scale`.
     """
+
+    _least_state = -math.inf
 
     def __init__(
         self,
@@ -30,64 +34,59 @@ class Noise(Tracker):
         match: Globs | None = None,
         exclude: Globs | None = None,
     ) -> None:
-        super().__init__(every, match, exclude)
+        super().__init__(every, match=match, exclude=exclude)
         self._batch_size = _checks.positive(batch_size, "batch_size")
         self._smoothing = _checks.decay(smoothing, "smoothing")
 
-    def _probe(self, setup: Setup) -> Probe:
-        return _Noise(setup, self._select(setup.plan.names), self)
-
-
-class _Noise(Probe):
-    def __init__(self, setup: Setup, rows: list[int], options: Noise) -> None:
-        super().__init__(setup.plan, rows)
-        self._options, self._has_warned = options, False
-        self._roster = Roster(self.plan, rows, setup.model, "Noise")
-        self._pieces = SquaredNorms(self._roster)
+    def setup(self, setup: TrackerSetup) -> Tensors:
+        workers = WorkerGroups(setup._selection, setup.model, "Noise", setup._backend.hides_workers)
+        self._hooks, self._has_warned = SquaredNorms(workers), False
+        setup.declare("workers/norm", "rank", subjects=workers.subjects)
+        setup.declare("noise/variance", "model")
+        setup.declare("noise/signal", "model")
+        setup.declare("noise/scale")
         # Both averages start from 0 and decay alike, so their ratio needs no debiasing.
-        self.state = _state.zeros(
-            self.plan.device, each_noise=(len(rows),), each_signal=(len(rows),), count=()
-        )
-        self._scale_keys = ("noise/scale", *self.plan.keys("noise/scale", rows))
-        self._worker_keys = self._roster.keys("workers/norm")
+        return zeros(each_noise=(len(setup.names),), each_signal=(len(setup.names),), count=())
 
-    def expect(self, number: int) -> None:
-        self._pieces.reset()
-        self._pieces.is_listening = self._options._is_due(number)
+    def before_forward(self, number: int) -> None:
+        self._hooks.start_step(self.is_due(number))
+
+    def on_gradients(self, step: GradientsView) -> None:
+        workers, own_count = self._hooks.workers, self._hooks.finish_step()
+        if workers.count == 1 and own_count <= 1 and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "Noise needs at least two pieces in a step, so its keys are NaN. Use several workers, or "
+                "accumulate gradients over several micro-batches."
+            )
+        self._samples = self._hooks.compare_samples(step._step, step._gradients, step.reduce)
+        own = torch.full((), own_count, dtype=torch.float64, device=workers.table.device)
+        self._counts = step.reduce.max(workers.own_row(own), over="ranks")
+
+    def report(self, step: ReportView) -> None:
+        own_squares, counted = self._hooks.rescaled(self._samples)
+        squares = step.reduce.sum(own_squares, over="ranks")
+        by_worker = step.reduce.sum(self._hooks.workers.own_row(own_squares.sum()), over="ranks")
+        count = self._counts.value.sum()
+        step.log("workers/norm", count * ratio(by_worker.value, self._counts.value).sqrt())
+
+        finals = step.norms.square().where(counted, 0.0)
+        signal, variance = signal_and_variance(count * squares.value, finals, count)
+        signal = signal.where(count > 1, math.nan)
+        variance = variance.where(count > 1, math.nan) * self._batch_size
+        step.log("noise/variance", variance.sum())
+        step.log("noise/signal", signal.sum())
+
+        is_usable, keep = step.applied & (variance + signal).isfinite().all(), self._smoothing
+        noise_average, signal_average = step.state["each_noise"], step.state["each_signal"]
+        for average, new in ((noise_average, variance), (signal_average, signal)):
+            torch.where(is_usable, keep * average + (1 - keep) * new, average, out=average)
+        is_known = (count > 1) & (step.state["count"].add_(is_usable) > 0)
+        each = ratio(noise_average, signal_average).where(is_known, math.nan)
+        whole = ratio(noise_average.sum(), signal_average.sum()).where(is_known, math.nan)
+        step._log_table(
+            ["noise/scale"], [torch.cat([whole[None], each])], torch.cat([counted.new_ones(1), counted])
+        )
 
     def close(self) -> None:
-        self._pieces.close()
-
-    def run(self, step: Step) -> Run:
-        roster, own_count = self._roster, self._pieces.piece_count()
-        if roster.count == 1 and own_count <= 1 and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "Noise needs at least two pieces in a step, so its keys are NaN. Use several workers, or "
-                "accumulate gradients over several backward passes.",
-                stacklevel=2,
-            )
-        squares, counted = self._pieces.calibrate(step)
-        yield None
-        tables = [roster.own_row(squares.sum()), roster.own_row(self.plan.upload(own_count))]
-        (squares, by_worker), (counts,), _ = yield Tables([squares, tables[0]], [tables[1]])
-        count = counts.sum()
-        step.readings.add(self._worker_keys, count * ratio(by_worker, counts).sqrt())
-
-        finals = step.norms[self.index].square().where(counted, 0.0)
-        signal, variance = (
-            x.where(count > 1, math.nan) for x in signal_and_variance(count * squares, finals, count)
-        )
-        variance, keep, old = variance * self._options._batch_size, self._options._smoothing, self.state
-        step.readings.add(("noise/variance", "noise/signal"), torch.stack([variance.sum(), signal.sum()]))
-        new = {
-            "each_noise": keep * old["each_noise"] + (1 - keep) * variance,
-            "each_signal": keep * old["each_signal"] + (1 - keep) * signal,
-            "count": old["count"] + 1,
-        }
-        self.state = _state.choose(step.applied & (variance + signal).isfinite().all(), new, old)
-        noise, signal = (
-            torch.cat([x.sum()[None], x]) for x in (self.state["each_noise"], self.state["each_signal"])
-        )
-        scales = ratio(noise, signal).where((count > 1) & (self.state["count"] > 0), math.nan)
-        step.readings.add(self._scale_keys, scales, torch.cat([counted.new_ones(1), counted]))
+        self._hooks.close()

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._collectives import distinct
-from .._layout.entries import holder_of_state
-from .._plan import Plan, Step
-from .._plan.step import Owner
+from .._layout.params import holder_of_state
+from .._table import OptimizerGroup
+from ._views import TrackerSetup
 
 UPDATES = ("update", "update_no_decay")
 BUILT_IN = ("grad", *UPDATES, "param")
+_NOT_YET_KNOWN = "/"  # No source has this name.
 _SLIPS = (
     "grads",
     "gradient",
@@ -40,28 +40,32 @@ class StateCheck:
     torch's own optimizers are tried out at set-up. Others show their keys only once they have stepped.
     """
 
-    def __init__(self, sources: Sequence[str], plan: Plan, owners: Sequence[Owner | None]) -> None:
-        self._plan, self._unseen = plan, [source for source in sources if source not in BUILT_IN]
-        self._check(owners, _keys_in_advance)
+    def __init__(self, sources: Sequence[str], setup: TrackerSetup) -> None:
+        self._setup, self._unseen = setup, [source for source in sources if source not in BUILT_IN]
+        if self._unseen:
+            self._check(setup._backend.groups(setup._selection.table) or [], _keys_in_advance)
 
-    def after_step(self, step: Step) -> None:
-        self._check(step.owners, lambda owner: _keys_of(holder_of_state(owner.optimizer)) or None)
+    def after_update(self, groups: Sequence[OptimizerGroup | None]) -> None:
+        if self._unseen:
+            self._check(groups, lambda held: _keys_of(holder_of_state(held.optimizer)) or None)
 
-    def _check(self, owners: Sequence[Owner | None], find: Callable[[Owner], set[str] | None]) -> None:
-        if not self._unseen:
-            return
-        own = [find(owner) for owner in {id(owner.group): owner for owner in owners if owner}.values()]
-        answers = distinct((sorted(set().union(*filter(None, own))), None in own), self._plan.team)
-        known = sorted({key for (keys, _), _ in answers for key in keys})
+    def _check(
+        self, groups: Sequence[OptimizerGroup | None], find: Callable[[OptimizerGroup], set[str] | None]
+    ) -> None:
+        found = [find(held) for held in {id(held.group): held for held in groups if held}.values()]
+        own = {key for keys in found for key in ([_NOT_YET_KNOWN] if keys is None else keys)}
+        known = sorted(self._setup.all_names(sorted(own)))
         self._unseen = [source for source in self._unseen if source not in known]
-        if self._unseen and not any(is_unsure for (_, is_unsure), _ in answers):
+        if self._unseen and _NOT_YET_KNOWN not in known:
             raise ValueError(
                 _unknown(self._unseen[0], f"the optimizers' state: {', '.join(known) or 'none'}")
             )
 
 
 def _keys_of(optimizer: Any) -> set[str]:
-    states = ((own, state) for own, state in optimizer.state.items() if isinstance(own, Tensor))
+    states = (
+        (own, state) for own, state in getattr(optimizer, "state", {}).items() if isinstance(own, Tensor)
+    )
     return {
         key
         for own, state in states
@@ -70,13 +74,13 @@ def _keys_of(optimizer: Any) -> set[str]:
     }
 
 
-def _keys_in_advance(owner: Owner) -> set[str] | None:
-    kind = type(holder_of_state(owner.optimizer))
+def _keys_in_advance(held: OptimizerGroup) -> set[str] | None:
+    kind = type(holder_of_state(held.optimizer))
     if not kind.__module__.startswith("torch.optim.") or kind in (torch.optim.LBFGS, torch.optim.SparseAdam):
         return None
     trial = torch.ones(2, 2, device="cpu", requires_grad=True)
     trial.grad = torch.ones_like(trial)
-    shaping = {key: owner.group[key] for key in ("momentum", "amsgrad", "centered") if key in owner.group}
+    shaping = {key: held.group[key] for key in ("momentum", "amsgrad", "centered") if key in held.group}
     optimizer: Any = kind([trial], **shaping)
     optimizer.step()
     return _keys_of(optimizer)

@@ -1,20 +1,18 @@
 """The tensors that trackers can measure: gradients, updates, weights and optimizer state."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._kernels import blocks_of
-from .._layout.entries import holder_of_state
-from .._plan import Step
-from .._plan.step import Owner
-from ._source_names import BUILT_IN, UPDATES, StateCheck
-from ._tracker import Setup
-
-T = TypeVar("T")
+from .._layout.params import holder_of_state
+from .._plugins.views import GradientsView
+from .._table import OptimizerGroup
+from ._source_names import UPDATES, StateCheck
+from ._views import TrackerSetup, UpdateView
 
 
 class Lazy(NamedTuple):
@@ -43,71 +41,72 @@ class Lazy(NamedTuple):
         return found if self.scale is None else found.div_(self.scale.to(found.device))
 
 
+class Source(NamedTuple):
+    """This rank's shards of one source, for each chosen parameter."""
+
+    name: str
+    shards: list[Lazy | None]
+    counted: list[bool]
+    """A missing gradient is counted, as zeros. Missing optimizer state is not."""
+
+
 class Sources:
-    """Shows a tracker each source of its parameters, at the moment of the step at which that is right."""
+    """Reads the sources that a tracker's `of=` names, each in the phase that has it."""
 
-    def __init__(self, names: Sequence[str], setup: Setup, rows: Sequence[int]) -> None:
-        self._names, self._rows = names, rows
-        self._check = StateCheck(names, setup.plan, setup.owners)
+    def __init__(self, names: Sequence[str], setup: TrackerSetup) -> None:
+        self._names, self._check = names, StateCheck(names, setup)
+        if any(name in UPDATES for name in names):
+            setup.keep_old_weights()
 
-    def visit(
-        self, step: Step, measure: Callable[[str, list[Lazy | None], list[bool]], T]
-    ) -> Generator[None, Any, dict[str, T]]:
-        """What `measure(source, pieces, counted)` gives for each. It yields while the optimizers step.
+    def on_gradients(self, view: GradientsView) -> Iterator[Source]:
+        if "grad" in self._names:
+            step, chosen, reduced = view._step, view._selection, view._gradients.shards.reduced
+            shards = [
+                None if (x := reduced[row]) is None else Lazy(x, scale=_at(step.scales, row))
+                for row in chosen.rows
+            ]
+            yield Source("grad", shards, step.is_trained[chosen.host_index].tolist())
 
-        A missing gradient is counted, as zeros. Missing optimizer state is not.
-        """
-        rows = [row if step.trained(row) else None for row in self._rows]
-        had_gradient = [step.gradients.stored[row] is not None for row in self._rows]
-
-        def take(source: str) -> T:
-            if source in BUILT_IN:
-                pairs = zip(rows, had_gradient)
-                pieces = [None if row is None else _read(step, source, row, had) for row, had in pairs]
-            else:
-                pieces = [None if x is None else Lazy(x) for x in step.optimizer_state(source, rows)]
-            counted = [x is not None for x in (rows if source == "grad" else pieces)]
-            return measure(source, pieces, counted)
-
-        found = {"grad": take("grad")} if "grad" in self._names else {}
-        if any(name in UPDATES for name in self._names):
-            _keep_old_weights(step, self._rows)
-        yield None
-        self._check.after_step(step)
-        return found | {name: take(name) for name in self._names if name != "grad"}
+    def on_update(self, view: UpdateView) -> Iterator[Source]:
+        self._check.after_update(view._step.groups)
+        for name in self._names:
+            if name != "grad":
+                shards = _read(view, name)
+                yield Source(name, shards, [shard is not None for shard in shards])
 
 
-def _keep_old_weights(step: Step, rows: Sequence[int]) -> None:
-    for row in rows:
-        if row not in step.old_weights and (entry := step.trained(row)):
-            step.old_weights[row] = entry.weights().clone()
+def _at(values: Tensor | None, row: int) -> Tensor | None:
+    return None if values is None else values[row]
 
 
-def _read(step: Step, source: str, row: int, had_gradient: bool) -> Lazy | None:
-    """This rank's piece, if any, of a parameter that is being trained. `grad` comes before the step."""
-    entry, owner = step.plan.entries[row], step.owners[row]
-    assert entry and owner
-    if source == "grad":
-        gradient = step.gradients.settled[row]
-        return (
-            None
-            if gradient is None
-            else Lazy(gradient, scale=None if step.scales is None else step.scales[row])
-        )
-    if source == "param":
-        return Lazy(entry.weights())
-    decay = _decoupled_decay(owner) if source == "update_no_decay" and had_gradient else None
-    return Lazy(
-        entry.weights(), step.old_weights[row], None if decay is None else step.applied.double() * decay
-    )
+def _read(view: UpdateView, name: str) -> list[Lazy | None]:
+    step, chosen, old = view._step, view._selection, view._old or {}
+    if name not in ("param", *UPDATES):
+        return [None if state is None else Lazy(state) for state in step.optimizer_state(name, chosen)]
+    decays: dict[int, Tensor | None] = {}  # By parameter group.
+    shards: list[Lazy | None] = []
+    for row, param in zip(chosen.rows, step.trained(chosen)):
+        held = step.groups[row]
+        if param is None or held is None:
+            shards.append(None)
+        elif name == "param":
+            shards.append(Lazy(param.weights()))
+        elif name == "update" or not step.has_gradient[row]:
+            shards.append(Lazy(param.weights(), old[row]))
+        else:
+            if id(held) not in decays:
+                decay = _decoupled_decay(held)
+                decays[id(held)] = None if decay is None else view._totals.is_applied.double() * decay
+            shards.append(Lazy(param.weights(), old[row], decays[id(held)]))
+    return shards
 
 
-def _decoupled_decay(owner: Owner) -> Any:
+def _decoupled_decay(held: OptimizerGroup) -> Any:
     """`lr * weight_decay`, if the optimizer takes that share straight off the weights."""
-    optimizer, group = holder_of_state(owner.optimizer), owner.group
+    optimizer, group = holder_of_state(held.optimizer), held.group
     if not group.get("weight_decay") or group.get("lr") is None:
         return None
-    settings = {**vars(optimizer), **optimizer.defaults, **group}
+    settings = {**vars(optimizer), **getattr(optimizer, "defaults", {}), **group}
     switches = [
         settings[key] for key in ("decoupled_weight_decay", "adam_w_mode", "adamw_mode") if key in settings
     ]

@@ -2,19 +2,30 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._format.keys import STATS, Globs
+from .._format.keys import STATS, STATS_REDUCTIONS, Globs
 from .._kernels import Column, TensorBatch, batches_of, merge_stats
-from .._plan import Step
+from .._plugins.views import GradientsView, StepView
+from .._reduce import Pending
 from ._source_names import checked_sources
-from ._sources import Lazy, Sources
-from ._tracker import Probe, Run, Setup, Tables, Tracker, ratio
+from ._sources import Lazy, Source, Sources
+from ._tracker import Tracker, ratio
+from ._views import ReportView, TrackerSetup, UpdateView
 
 _BATCH = 1 << 22  # Entries of an update that exist at one time.
+
+
+class _Asked(NamedTuple):
+    """One source's statistics on their way, each with a last axis of parameters."""
+
+    sums: Pending
+    counted: Pending
+    largest: Pending
+    smallest: Pending
 
 
 class Stats(Tracker):
@@ -31,75 +42,76 @@ class Stats(Tracker):
         match: Globs | None = None,
         exclude: Globs | None = None,
     ) -> None:
-        super().__init__(every, match, exclude)
+        super().__init__(every, match=match, exclude=exclude)
         self._of = checked_sources(of)
 
-    def _probe(self, setup: Setup) -> Probe:
-        return _Stats(setup, self._select(setup.plan.names), self._of)
+    def setup(self, setup: TrackerSetup) -> None:
+        needed = (*self._of, "param") if "update" in self._of else self._of
+        self._sources = Sources(tuple(dict.fromkeys(needed)), setup)
+        self._numel = setup._selection.table.upload([math.prod(shape) for shape in setup.shapes])
+        for source in self._of:
+            for metric in STATS:
+                setup.declare(f"{source}/{metric}", reduction=STATS_REDUCTIONS.get(metric))
+        if "update" in self._of:
+            setup.declare("update/ratio")
 
+    def _before_norms(self, step: GradientsView) -> None:
+        if "grad" in self._of:
+            step._gradients.stats(step._selection)
 
-class _Stats(Probe):
-    def __init__(self, setup: Setup, rows: list[int], shown: tuple[str, ...]) -> None:
-        super().__init__(setup.plan, rows)
-        self._shown = shown
-        self._sources = Sources(tuple(dict.fromkeys(shown + ("param",) * ("update" in shown))), setup, rows)
-        self._numel = self.plan.upload([self.plan.parameters[row].numel for row in rows])
-        self._keys = {
-            (source, metric): (f"{source}/{metric}", *self.plan.keys(f"{source}/{metric}", rows))
-            for source in shown
-            for metric in (*STATS, "ratio")
-        }
+    def on_gradients(self, step: GradientsView) -> None:
+        self._asked: dict[str, _Asked] = {}
+        for source in self._sources.on_gradients(step):
+            table = step._gradients.stats(step._selection).T
+            if step._step.scales is not None:
+                sizes = step._step.unscaled(table[: Column.NONZERO], step._selection)
+                table = torch.cat([sizes, table[Column.NONZERO :]])
+            self._ask(step, source, table)
 
-    def run(self, step: Step) -> Run:
-        tables = yield from self._sources.visit(step, partial(self._tables, step))
-        merged = yield Tables(*zip(*tables.values()))
+    def on_update(self, step: UpdateView) -> None:
+        for source in self._sources.on_update(step):
+            self._ask(step, source, _local_stats(source.shards, self._numel.device).T)
+
+    def report(self, step: ReportView) -> None:
         norms = {}
-        for source, table, largest, smallest in zip(tables, *merged):
-            sums, counted = table[:-1], table[-1] > 0
+        for source, asked in self._asked.items():
+            counted = asked.counted.value > 0
             keep = torch.cat([counted.any()[None], counted])
-            metrics = self._metrics(sums, largest, smallest, counted)
-            norms[source] = metrics["norm"], keep
-            for metric, values in metrics.items():
-                # Every step has the gradient's norms already, and over all parameters.
-                if source in self._shown and (source, metric) != ("grad", "norm"):
-                    step.readings.add(self._keys[source, metric], values, keep)
-        if "update" in norms:
+            table = self._metrics(asked, counted)
+            norms[source] = table[0], keep
+            if source in self._of:
+                first = 1 if source == "grad" else 0  # Every step has those norms already, and over all.
+                step._log_table([f"{source}/{metric}" for metric in STATS[first:]], table[first:], keep)
+        if "update" in self._of:
             (update, keep), (weights, _) = norms["update"], norms["param"]
-            step.readings.add(self._keys["update", "ratio"], ratio(update, weights), keep)
+            step._log_table(["update/ratio"], [ratio(update, weights)], keep)
 
-    def _tables(
-        self, step: Step, source: str, pieces: Sequence[Lazy | None], counted: Sequence[bool]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """This rank's sums, ending with rows for present and counted; its maxima; and its minima."""
-        if source == "grad":  # Through the step, whose norms then need no read of their own.
-            table = step.local_stats(self.rows)
-            sizes = step.unscaled(table[:, : Column.NONZERO].T, self.index).T
-            table = torch.cat([sizes, table[:, Column.NONZERO :]], 1)
-        else:
-            table = _local_stats(pieces, self.plan.device)
-        norm, total, smallest, largest, nonzero, nonfinite = table.unbind(1)
-        sums = torch.stack([norm.square(), total, nonzero, nonfinite]) * self.plan.pieces[self.index]
-        flags = self.plan.upload([[piece is not None for piece in pieces], counted])
-        return torch.cat([sums, flags]), largest, smallest
+    def _ask(self, step: StepView, source: Source, table: Tensor) -> None:
+        norm, total, smallest, largest, nonzero, nonfinite = table
+        sums, reduce = torch.stack([norm.square(), total, nonzero, nonfinite]), step.reduce
+        self._asked[source.name] = _Asked(
+            reduce.sum(sums, present=[shard is not None for shard in source.shards]),
+            reduce.sum(step._step.table.flags(source.counted), over="ranks"),
+            reduce.max(largest),
+            reduce.min(smallest),
+        )
 
-    def _metrics(self, sums: Tensor, largest: Tensor, smallest: Tensor, counted: Tensor) -> dict[str, Tensor]:
-        """Each metric for the whole, and then for each parameter."""
-        each = torch.cat([sums[:-1] / self.plan.copies(sums[-1], self.index), (self._numel * counted)[None]])
+    def _metrics(self, asked: _Asked, counted: Tensor) -> list[Tensor]:
+        """Each of `STATS`, for the whole and then for each parameter."""
+        each = torch.cat([asked.sums.value, (self._numel * counted)[None]])
         squares, total, nonzero, nonfinite, numel = torch.cat([each.sum(1, keepdim=True), each], 1)
         zeros = numel - nonzero.round()  # With those that a sparse or missing gradient leaves out.
-        largest, smallest = (
-            torch.cat([largest.amax()[None], largest]),
-            torch.cat([smallest.amin()[None], smallest]),
-        )
+        largest = torch.cat([asked.largest.value.amax()[None], asked.largest.value])
+        smallest = torch.cat([asked.smallest.value.amin()[None], asked.smallest.value])
         smallest = torch.where(largest.isnan(), math.nan, smallest.where((zeros == 0) & (numel > 0), 0.0))
-        values = [squares.sqrt(), ratio(squares, numel).sqrt(), ratio(total, numel), smallest, largest]
-        return dict(zip(STATS, [*values, ratio(zeros, numel), nonfinite.ceil()]))
+        rms, mean = ratio(squares, numel).sqrt(), ratio(total, numel)
+        return [squares.sqrt(), rms, mean, smallest, largest, ratio(zeros, numel), nonfinite.ceil()]
 
 
-def _local_stats(pieces: Sequence[Lazy | None], device: torch.device) -> Tensor:
-    if all(piece is None or piece.old is None for piece in pieces):
-        return TensorBatch([piece and piece.new for piece in pieces], device).stats()
-    split = [list(piece.blocks(_BATCH)) if piece else [] for piece in pieces]
+def _local_stats(shards: Sequence[Lazy | None], device: torch.device) -> Tensor:
+    if all(shard is None or shard.old is None for shard in shards):
+        return TensorBatch([shard and shard.new for shard in shards], device).stats()
+    split = [list(shard.blocks(_BATCH)) if shard else [] for shard in shards]
     blocks = [block for own in split for block in own]
     batches = batches_of([block.new for block in blocks], _BATCH)
     tables = [TensorBatch([block.resolve() for block in blocks[batch]], device).stats() for batch in batches]

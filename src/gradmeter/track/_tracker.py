@@ -1,73 +1,62 @@
 """The interface of all trackers."""
 
-from collections.abc import Generator, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from .. import _checks
 from .._format.keys import Globs, is_due
-from .._layout.entries import Model
-from .._plan import Plan, Selector, Step
-from .._plan.step import Owner
-from .._state import State
-
-
-class Tables(NamedTuple):
-    """Float64 tables to be merged across ranks, or merged. All trackers' tables travel together."""
-
-    sums: Sequence[Tensor] = ()
-    largest: Sequence[Tensor] = ()
-    smallest: Sequence[Tensor] = ()
-
-
-Run = Generator[Tables | None, Tables, None]
-
-
-class Setup(NamedTuple):
-    plan: Plan
-    model: Model
-    owners: Sequence[Owner | None]
-
-
-class Probe:
-    """A tracker at work for one plan."""
-
-    def __init__(self, plan: Plan, rows: list[int]) -> None:
-        self.plan, self.rows = plan, rows
-        self.names = [plan.names[row] for row in rows]
-        self.index = plan.upload(rows, torch.int64)
-        self.state: State = {}
-
-    def expect(self, number: int) -> None:
-        """Says which step the coming backward passes belong to."""
-
-    def run(self, step: Step) -> Run:
-        """One measured step, in three parts.
-
-        Up to a first, bare `yield`, the gradients are raw and the weights are old. Then the optimizers have
-        stepped, and a second `yield` sends `Tables` and gets them back merged. The rest adds the readings.
-        """
-        raise NotImplementedError
-
-    def close(self) -> None:
-        pass
+from .._plugins.options import Selector
+from .._plugins.views import GradientsView
+from ._views import ReportView, TrackerSetup, UpdateView
 
 
 class Tracker(Selector):
-    """Options alone, so that one object can serve many meters."""
+    """A measurement. Subclass it for one of your own, which is then exact on every layout.
 
-    def __init__(self, every: int, match: Globs | None, exclude: Globs | None) -> None:
-        super().__init__(match, exclude)
+    Every rank goes through the phases below in their order, and each is optional. A meter works on a shallow
+    copy, so phases may leave things on `self`, and one object can serve many meters. docs/extending.md has
+    an example.
+
+    Args:
+        every: It measures step 1 and each multiple of this.
+        match: Globs on the names of the parameters to measure; by default, all.
+        exclude: Globs on the names of those to leave out.
+    """
+
+    _every = 1
+    _least_state: float | None = None
+
+    def __init__(self, every: int = 1, *, match: Globs | None = None, exclude: Globs | None = None) -> None:
+        super().__init__(match=match, exclude=exclude)
         self._every = _checks.count(every, "every")
 
-    def _probe(self, setup: Setup) -> Probe:
-        """Every rank calls this, so it may use set-up collectives."""
-        raise NotImplementedError
+    def setup(self, setup: TrackerSetup) -> Mapping[str, Tensor | float] | None:
+        """Declares the metrics. Returns the state that checkpoints are to keep, if any."""
+        return None
 
-    def _is_due(self, number: int) -> bool:
+    def is_due(self, number: int) -> bool:
+        """Whether to measure that step. It must give the same on every rank."""
         return is_due(number, self._every)
+
+    def before_forward(self, number: int) -> None:
+        """The passes to come belong to that step, due or not. Hooks are set, reset or removed here."""
+
+    def on_gradients(self, step: GradientsView) -> None:
+        """The gradients are raw and the weights old. If the step starts over, this comes again."""
+
+    def on_update(self, step: UpdateView) -> None:
+        """The optimizers have stepped."""
+
+    def report(self, step: ReportView) -> None:
+        """All that was asked of `step.reduce` has arrived. Logs the metrics, and updates the state."""
+
+    def close(self) -> None:
+        """Removes the tracker's hooks."""
+
+    def _before_norms(self, step: GradientsView) -> None:
+        """Reads the gradients in a way that gives the step's norms too. No value may leave the rank here."""
 
 
 def ratio(above: Tensor, below: Tensor) -> Tensor:

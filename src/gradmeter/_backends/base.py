@@ -1,0 +1,138 @@
+"""What a meter needs from whatever steps, and what all backends share."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._layout.axis import Axis
+from .._layout.params import LocalParam, Model
+from .._patches import wrapped
+from .._table import OptimizerGroup, ParamTable
+
+_controlled: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Request(NamedTuple):
+    """What `attach` was asked for, as far as a backend has to know."""
+
+    world: Axis
+    pipeline: Axis | None
+    scaler: Any
+    clips: bool
+    skips: bool
+
+    @property
+    def changes_gradients(self) -> bool:
+        return self.clips or self.skips
+
+
+class Events(Protocol):
+    """What a backend tells the meter. Only `before_update` and `after_update` are a must."""
+
+    grad_norm: Tensor | None
+    """The raw norm of the last step that has begun."""
+    is_retry: bool
+    """Whether the last `before_update` took up a suspended step."""
+
+    def before_update(self) -> Tensor | None:
+        """The gradients are complete. This clips them, and returns whether to skip the step."""
+
+    def after_update(self) -> None:
+        """The weights are updated."""
+
+    def keep_weights(self) -> None:
+        """The optimizer is about to start, and may move the weights before the gradients are complete."""
+
+    def suspend_update(self) -> None:
+        """The update has failed or starts over. `before_update` on the same gradients takes it up again."""
+
+    def zeroing_gradients(self) -> AbstractContextManager[None]:
+        """A block around a call of `zero_grad`."""
+
+
+class Backend(ABC):
+    """A thing that steps. It is made from the arguments of `attach`, and raises for what it can't do."""
+
+    model: Model
+    connection: ExitStack
+    """Holds the block of `connected` open."""
+    has_scaler = False
+    hides_workers: str | None = None
+    """Its name in a sentence, if backward hooks don't see each worker's own gradient under it."""
+    steps_in_backward = False
+    """Whether trainers let it step within their last backward pass."""
+
+    @abstractmethod
+    def __init__(self, model: Any, optimizer: Any, request: Request) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def accepts(cls, model: Any, optimizer: Any) -> bool:
+        """Whether these are its own. It raises if they are, but should have been given in another way."""
+
+    @classmethod  # noqa: B027
+    def refuse_bare(cls, parameters: Iterable[Tensor]) -> None:
+        """Raises if it keeps the gradients of any of these where they can't be found without it."""
+
+    @classmethod
+    def handing_over_clip(cls, model: Any) -> AbstractContextManager[float | None]:
+        """For trainers: turns its own clip off for the block, and gives the limit that it had."""
+        return nullcontext()
+
+    @abstractmethod
+    def params(self) -> list[LocalParam]:
+        """This rank's parameters."""
+
+    @abstractmethod
+    def groups(self, table: ParamTable) -> list[OptimizerGroup | None] | None:
+        """For each row, who updates it on this rank; or None if there are parameters that the table lacks."""
+
+    @abstractmethod
+    def loss_scales(self, table: ParamTable, groups: list[OptimizerGroup | None]) -> Tensor | None:
+        """For each row, the loss scale that its gradient still carries; or None if there is no scaling."""
+
+    @abstractmethod
+    def learning_rates(self) -> list[Tensor | float | None]:
+        """One for each parameter group."""
+
+    @abstractmethod
+    def connected(self, events: Events) -> AbstractContextManager[None]:
+        """Reports to `events` until the block ends, and then leaves no hook or patch behind."""
+
+
+def as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+@contextmanager
+def sole_control(steppers: Sequence[Any], what: str) -> Iterator[None]:
+    """Keeps other meters from clipping or skipping for these optimizers, or this engine."""
+    if any(stepper in _controlled for stepper in steppers):
+        raise RuntimeError(f"Another meter already clips or skips for this {what}: close() it first")
+    _controlled.update(steppers)
+    try:
+        yield
+    finally:
+        _controlled.difference_update(steppers)
+
+
+@contextmanager
+def watching_zero_grad(targets: Iterable[Any], events: Events) -> Iterator[None]:
+    """Reports the calls of these modules' and optimizers' `zero_grad`."""
+    reference = weakref.ref(events)  # A model must not keep a meter, and so its optimizer, alive.
+
+    @torch.compiler.disable
+    def zero_grad(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        alive = reference()
+        with alive.zeroing_gradients() if alive else nullcontext():
+            return method(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for target in {id(target): target for target in targets if hasattr(target, "zero_grad")}.values():
+            stack.enter_context(wrapped(target, "zero_grad", zero_grad))
+        yield

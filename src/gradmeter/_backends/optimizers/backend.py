@@ -1,0 +1,109 @@
+"""Which parameters the optimizers hold, and under what loss scale."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._kernels import move
+from ..._layout.params import LocalParam, Model, chunks_of, find_params, named_modules
+from ..._table import OptimizerGroup, ParamTable
+from ..base import Backend, Events, Request, sole_control, watching_zero_grad
+from . import loss_scale
+from .hooks import StepHooks
+from .wrappers import unwrap
+
+
+class Optimizers(Backend):
+    """One or more optimizers that step together, measured inside their `step()`."""
+
+    @classmethod
+    def accepts(cls, model: Any, optimizer: Any) -> bool:
+        return True
+
+    def __init__(self, model: Model, optimizer: Any, request: Request) -> None:
+        self.model, self._request = model, request
+        self._optimizers, self._wrappers, own_scaler = unwrap(optimizer)
+        self._scaler = loss_scale.checked(own_scaler if request.scaler is None else request.scaler)
+        self.has_scaler = self._scaler is not None
+        self._hooks = StepHooks(self._optimizers, self._wrappers, self._scaler, request)
+
+    def params(self) -> list[LocalParam]:
+        params = find_params(self.model)
+        known = {id(param.parameter) for param in params}
+        held = self._by_parameter()
+        if held and known.isdisjoint(held):
+            raise ValueError(
+                "None of the optimizer's parameters is in the model. Create the optimizer after the model is "
+                "parallelised, and give attach that same model."
+            )
+        for number, group in enumerate(self._param_groups()):
+            names = group.get("param_names") or [
+                f"optimizer.{number}.{i}" for i in range(len(group["params"]))
+            ]
+            outside = ((name, found) for name, found in zip(names, group["params"]) if id(found) not in known)
+            params += [LocalParam.of(name, None, "", found) for name, found in outside]
+        return params
+
+    def groups(self, table: ParamTable) -> list[OptimizerGroup | None] | None:
+        held = self._by_parameter()
+        if not all(param.is_in_place() for param in table.known):
+            _require_not_replaced(table.known, self.model)
+        if not held.keys() <= table.known_ids:
+            return None
+        return [held.get(id(param.parameter)) if param else None for param in table.params]
+
+    def loss_scales(self, table: ParamTable, groups: list[OptimizerGroup | None]) -> Tensor | None:
+        handed = self._hooks.handed_to_scaler
+        found = [loss_scale.carried_by(own, handed.get(own, own), self._scaler) for own in self._optimizers]
+        if self._scaler is None and all(scale is None for scale in found):
+            return None
+        one = torch.ones((), device=table.device)
+        scales = torch.stack(
+            [one if x is None else move(x, table.device).reshape(()) for x in found]
+        ).double()
+        if len(scales) == 1:
+            return scales.expand(len(groups))
+        numbers = {id(optimizer): number for number, optimizer in enumerate(self._optimizers)}
+        return scales[table.upload([numbers[id(own.optimizer)] if own else 0 for own in groups], torch.int64)]
+
+    def learning_rates(self) -> list[Tensor | float | None]:
+        return [group.get("lr") for group in self._param_groups()]
+
+    @contextmanager
+    def connected(self, events: Events) -> Iterator[None]:
+        # A chunk and the wrappers around it, such as DDP, have the same prefix.
+        roots = [
+            module
+            for prefix, chunk in chunks_of(self.model)
+            for own, module in named_modules(chunk, prefix)
+            if own == prefix
+        ]
+        with ExitStack() as stack:
+            if self._request.changes_gradients:
+                stack.enter_context(sole_control(self._optimizers, "optimizer"))
+            stack.enter_context(self._hooks.installed(events))
+            stack.enter_context(watching_zero_grad([*self._optimizers, *self._wrappers, *roots], events))
+            yield
+
+    def _param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _by_parameter(self) -> dict[int, OptimizerGroup]:
+        held: dict[int, OptimizerGroup] = {}
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                held.update(dict.fromkeys(map(id, group["params"]), OptimizerGroup(optimizer, group)))
+        return held
+
+
+def _require_not_replaced(params: list[LocalParam], model: Model) -> None:
+    current = {id(param.parameter) for param in find_params(model)}
+    for param in params:
+        if param.module is not None and id(param.parameter) not in current:
+            raise RuntimeError(
+                f"The parameter {param.name} was replaced after attach, so the meter would measure the old "
+                "one. Call attach after parallelising, materialising and loading the model."
+            )

@@ -1,0 +1,136 @@
+"""A model's parameters under their plain names, each with its layout."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import dtensor, fsdp1, fsdp2
+from .axis import Axis
+from .gradients import gradient_of
+from .region import ShardRegion
+from .sharding import Sharding, sharding_of
+
+Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+
+_WRAPPED = {"_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module"}
+_REPLICATING = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+FSDP1_NEEDS_MODULE = (
+    "These parameters are shards of a FullyShardedDataParallel (FSDP1) model, and alone they don't say how "
+    "they are spread. Pass the wrapped module itself, in place of its parameters or a part of it."
+)
+NAME_CLASH = (
+    "More than one {where} has a parameter named {name!r}. Pass the model as a dict, such as "
+    "{{'stage0': chunk0, 'stage1': chunk1}}, whose keys go before the names; for one weight tied across "
+    "stages, call gradmeter.mark_replicated."
+)
+
+
+@dataclass(eq=False)
+class LocalParam:
+    """This rank's part of one parameter, under the name by which the user knows it."""
+
+    name: str
+    module: nn.Module | None
+    attribute: str
+    parameter: Tensor
+    """What an optimizer holds. Those within one flat parameter share it, each with its `window`."""
+    sharding: Sharding
+    region: ShardRegion
+    window: slice | None = None
+    marked: tuple[tuple[int, int, int], ...] = ()
+    """For each `mark_sharded` that has moved `region`: the axis, this rank's offset, and the whole size."""
+    marked_ranks: tuple[tuple[Axis, int], ...] = ()
+    """For each group of `mark_sharded`, how many of its ranks have a parameter of this name."""
+
+    @classmethod
+    def of(cls, name: str, module: nn.Module | None, attribute: str, parameter: Tensor) -> "LocalParam":
+        if fsdp1.is_flattened(parameter):
+            raise TypeError(FSDP1_NEEDS_MODULE)
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no shape yet. Run one forward pass through its lazy module first.")
+        sharding = sharding_of(parameter)
+        return cls(name, module, attribute, parameter, sharding, sharding.region(parameter.shape))
+
+    def gradient(self) -> Tensor | None:
+        """The gradient as torch holds it, which may be a DTensor."""
+        gradient = gradient_of(self.parameter)
+        return gradient if gradient is None else self._cut(gradient)
+
+    def weights(self) -> Tensor:
+        return self._cut(dtensor.local(self.parameter).detach())
+
+    def device(self) -> torch.device:
+        """That of `weights`."""
+        return dtensor.local(self.parameter).device
+
+    def state(self, optimizer: Any, key: str) -> Tensor | None:
+        """The optimizer's state `key` in the form of `gradient`, if it is shaped like the parameter."""
+        found = holder_of_state(optimizer).state.get(self.parameter, {}).get(key)
+        is_like = isinstance(found, Tensor) and found.shape == self.parameter.shape
+        return self._cut(found) if is_like else None
+
+    def is_in_place(self) -> bool:
+        """A quick check that the module still has this parameter. False may also mean a stand-in."""
+        if self.module is None or fsdp1.is_flattened(self.parameter):
+            return True
+        return self.module._parameters.get(self.attribute) is self.parameter
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        return tensor if self.window is None else tensor[self.window]
+
+
+def holder_of_state(optimizer: Any) -> Any:
+    """ZeroRedundancyOptimizer keeps its state, for this rank's parameters only, in an inner optimizer."""
+    return getattr(optimizer, "optim", optimizer)
+
+
+def chunks_of(model: Model) -> list[tuple[str, nn.Module]]:
+    """The model's chunks, each with the prefix of its names."""
+    chunks: list[tuple[str, Any]]
+    if isinstance(model, Mapping):
+        chunks = [(f"{key}".rstrip(".") + "." if key != "" else "", chunk) for key, chunk in model.items()]
+    else:
+        chunks = [("", chunk) for chunk in (model if isinstance(model, list | tuple) else [model])]
+    for _, chunk in chunks:
+        if not isinstance(chunk, nn.Module):
+            raise TypeError(
+                f"model must be a module, or a list or dict of them; got a {type(chunk).__name__}"
+            )
+    return chunks
+
+
+def find_params(model: Model) -> list[LocalParam]:
+    """Each parameter once, under its first name, in the model's order."""
+    modules = [pair for prefix, chunk in chunks_of(model) for pair in named_modules(chunk, prefix)]
+    handles = fsdp1.handles(module for _, module in modules)
+    passed_over = {pair for handle in handles for pair in fsdp1.stand_ins(handle)}
+    seen = {id(handle.flat_param) for handle in handles}
+    flattened: dict[int, list[fsdp1.Member]] = {}
+    for member in (member for handle in dict.fromkeys(handles) for member in fsdp1.members(handle)):
+        flattened.setdefault(id(member.module), []).append(member)
+    resting = fsdp2.resting_parameters()
+    params = []
+    for prefix, module in modules:
+        for _, attribute, parameter, window, sharding, region in flattened.pop(id(module), ()):
+            params.append(
+                LocalParam(prefix + attribute, module, attribute, parameter, sharding, region, window)
+            )
+        for attribute, found in module._parameters.items():
+            if found is not None and id(found) not in seen and (id(module), attribute) not in passed_over:
+                seen.add(id(found))
+                params.append(
+                    LocalParam.of(prefix + attribute, module, attribute, resting.get(id(found), found))
+                )
+    return params
+
+
+def named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix of its parameters' names. A wrapper has that of the module within."""
+    yield prefix, module
+    for name, child in module.named_children():
+        wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _REPLICATING))
+        yield from named_modules(child, prefix if wrapped else f"{prefix}{name}.")

@@ -1,0 +1,37 @@
+"""What `run.json` says of a run."""
+
+import torch
+
+from .. import __version__
+from .._format.files import Description
+from .._format.keys import Metric
+from .._table import ParamTable
+from .options import Options
+
+
+def describe(table: ParamTable, options: Options, tracked: list[Metric]) -> Description:
+    parameters = [
+        {
+            "name": parameter.name,
+            "shape": list(parameter.shape),
+            "dtype": str(parameter.dtype).removeprefix("torch."),
+            "layout": parameter.layout,
+            "trainable": parameter.trainable,
+        }
+        for parameter in table.parameters
+    ]
+    own = [Metric("grad/norm", "parameter", "norm")]
+    own += [Metric(key, "model", reduction) for key, reduction in options.reduce.items()]
+    if options.clip:
+        own += [Metric(f"clip/{name}", "model", None) for name in ("norm_after", "factor", "fraction")]
+    if options.skip:
+        own += [Metric(f"skip/{name}", "model", None) for name in ("skipped", "total")]
+    metrics = {metric.key: metric for metric in (*own, *tracked)}
+    return {
+        "gradmeter": __version__,
+        "torch": str(torch.__version__),
+        "ranks": table.world.size,
+        "options": options.describe(),
+        "parameters": parameters,
+        "metrics": [metric._asdict() for metric in metrics.values()],
+    }

@@ -1,0 +1,232 @@
+"""One step of a meter, from top to bottom. A backend calls `before_update` and `after_update`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import Backend
+from .._collectives import failing_together
+from .._format.keys import is_due
+from .._kernels import combine
+from .._layout.axis import Axis
+from .._layout.gradients import Stamp, stamp_of
+from .._norms import result_dtype
+from .._plugins.views import Totals
+from .._reduce import AllReduces, replicas
+from .._table import Gradients, OptimizerGroup, Step, agree
+from ..log._dispatcher import Dispatcher
+from ..log._pending import PendingRow
+from . import checkpoint, lockstep
+from .control import Control
+from .description import describe
+from .options import Options
+from .recorder import Recorder
+from .records import MergedRecords
+from .tracking import Tracking
+from .unseen import Sentinels
+from .watch import ANY_GRADIENT, REPLICA_GAPS, Watch
+
+
+@dataclass
+class _Update:
+    """A step between `before_update` and `after_update`."""
+
+    step: Step
+    totals: Totals
+    skip: Tensor | None
+    norm: Tensor
+    norm_before: Tensor | None
+    stamps: list[Stamp | None] | None = None
+    """While it is suspended, what the gradients were like then."""
+
+
+class Runner:
+    """What a `Meter` does, behind its public face."""
+
+    def __init__(self, backend: Backend, options: Options, world: Axis, pipeline: Axis | None) -> None:
+        self._backend, self._options, self._world, self._pipeline = backend, options, world, pipeline
+        self.count = options.step
+        self.grad_norm: Tensor | None = None
+        self.last_row: PendingRow | None = None
+        self.is_retry = False
+        self.dispatcher = Dispatcher()
+        self.recorder = Recorder(options.reduce, lambda: self._sentinels.stamp())
+        self._update: _Update | None = None
+        self._loaded = 0  # A digest of the last state that was loaded.
+        self._set_up()
+        self._watch = Watch(self.table)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def before_update(self) -> Tensor | None:
+        """Measures and clips the gradients, and returns whether to skip the step."""
+        if resumed := self._resume():
+            return resumed.skip
+        groups = self._current_groups()
+        table = self.table
+        gradients = Gradients(table, groups)
+        step = Step(self.count + 1, table, groups, self._backend.loss_scales(table, groups), gradients)
+        self.tracking.before_norms(step, gradients)
+
+        # The step's one all-reduce. Its size is the same on every step, so ranks that are out of step meet.
+        all_reduces = AllReduces(self._world)
+        reduce = step.reducer(table.everything, all_reduces)
+        own_squares = step.unscaled(gradients.norms(), table.everything).square()
+        squares = reduce.sum(own_squares)
+        flags = reduce.sum(table.flags([step.has_gradient, step.is_optimized, step.is_trained]), over="ranks")
+        gaps = replicas.gap(reduce, own_squares, squares) if table.counts.has_replicas else None
+        records = MergedRecords(self.recorder.peek(), self._options.reduce, table, reduce, own_squares)
+        histories = lockstep.ask(reduce, table, self._loaded + step.number)
+        self.control.measure(step, gradients, all_reduces)
+        all_reduces.flush()
+        lockstep.check(histories, step.number, step.readings)
+
+        norms, (has_gradient, is_optimized, is_trained) = squares.value.sqrt(), flags.value > 0
+        norm, (recorded, is_recorded) = combine(norms, 2), records.read()
+        values, given = (
+            torch.stack([norm, *recorded]),
+            torch.nn.functional.pad(is_recorded, (1, 0), value=True),
+        )
+        step.readings.add(("grad/norm", *records.keys), values, given)
+        self.tracking.on_gradients(step, gradients)
+        with self.control.changing_state():
+            skip = self.control.decide_skip(step, values[:2], given[:2])
+            is_taken = given[0] if skip is None else ~skip
+            is_applied = is_taken if step.scales is None else is_taken & norm.isfinite()
+            totals = Totals(norms, norm, has_gradient, is_optimized, is_trained, is_applied)
+            self.control.clip(step, gradients, totals, None if skip is None else is_taken)
+
+        step.readings.add(self._norm_keys, norms, is_optimized)
+        step.readings.add_scalars(self._learning_rates())
+        step.readings.add_scalars(records.local)
+        step.readings.checks[ANY_GRADIENT] = has_gradient.any()
+        if gaps is not None and is_due(step.number - self._options.step, 10):
+            step.readings.checks[REPLICA_GAPS] = gaps.value
+        self._begin(_Update(step, totals, skip, norm.to(self._dtype, copy=True), self.grad_norm))
+        return skip
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def after_update(self) -> None:
+        """Lets the trackers see the new weights, and sends the step's numbers on their way."""
+        update, self._update = self._update, None
+        if update is None:  # A state was loaded in the middle of the step.
+            return
+        step = update.step
+        try:
+            self.tracking.on_update(step, update.totals)
+            self.tracking.report(step, update.totals)
+        finally:  # The step was taken, and is logged whatever a tracker raises.
+            self.tracking.before_forward(step.number + 1)
+            self._sentinels.note_step()
+            self.last_row = PendingRow(step.number, step.readings)
+            self.dispatcher.send(self.last_row)
+        self._watch.add(self.last_row, self.table.names)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def keep_weights(self) -> None:
+        if self.tracking.wants_weights():
+            groups = self._current_groups()  # This may replace `self.tracking`.
+            self.tracking.keep_weights(groups)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def suspend_update(self) -> None:
+        """Goes back to where the meter was before the step, so that giving the step up needs nothing more."""
+        if (update := self._update) is not None and update.stamps is None:
+            update.stamps = self._stamps()
+            self.control.swap_state()
+            self.recorder.give_back()
+            self.count, self.grad_norm = update.step.number - 1, update.norm_before
+
+    @contextmanager
+    def zeroing_gradients(self) -> Iterator[None]:
+        is_in_step = self._update is not None and self._update.stamps is None
+        loses_work = not is_in_step and self._sentinels.has_unused_gradients()
+        if loses_work and self._update is None:
+            self._sentinels.note_discard()
+        with self.recorder.zeroing_gradients(loses_work):
+            yield
+        self._sentinels.note_cleared()
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.save(self.count, self.table, self.control, self.tracking)
+
+    def load_state_dict(self, saved: Any) -> None:
+        before = lockstep.digest_of(self.state_dict())
+        self.count = checkpoint.load(saved, self.table, self.control, self.tracking)
+        if (digest := lockstep.digest_of(self.state_dict())) != before:
+            self._loaded = digest
+        self._update = None
+        self.recorder.clear()
+        self._sentinels.note_load()
+        self.tracking.before_forward(self.count + 1)
+
+    def describe(self) -> dict[str, Any]:
+        return describe(self.table, self._options, self.tracking.metrics())
+
+    def close(self) -> None:
+        self.tracking.close()
+        self.dispatcher.close()
+        self._sentinels.note_close()
+
+    def _begin(self, update: _Update) -> None:
+        self._update, update.stamps = update, None
+        self.recorder.take()
+        self.count, self.grad_norm = update.step.number, update.norm
+
+    def _resume(self) -> _Update | None:
+        """Takes up the suspended step if its gradients are as it left them: measured, and already clipped."""
+        update = self._update
+        self.is_retry = update is not None and update.stamps is not None and update.stamps == self._stamps()
+        if update is not None and self.is_retry:
+            self.control.swap_state()
+            self._begin(update)
+            return update
+        self.suspend_update()  # If the backend has not seen it fail.
+        self._update = None
+        return None
+
+    def _stamps(self) -> list[Stamp | None]:
+        return [stamp_of(param.parameter) for param in self.table.known]
+
+    def _learning_rates(self) -> dict[str, Tensor | float]:
+        """Tensors are copied, since a scheduler may change them in place before the step is over."""
+        return {
+            f"lr/{group}": rate.to(torch.float64, copy=True) if isinstance(rate, Tensor) else float(rate)
+            for group, rate in enumerate(self._backend.learning_rates())
+            if rate is not None
+        }
+
+    def _set_up(self) -> None:
+        with failing_together(self._world):
+            params = self._backend.params()
+        table = agree(params, self._world, self._pipeline)
+        with failing_together(self._world):
+            control = Control(table, self._options.clip, self._options.skip)
+            tracking = Tracking(table, self._backend, self._options.track)
+        self.table, self.control, self.tracking = table, control, tracking
+        self._norm_keys = tuple(f"grad/norm/{name}" for name in table.names)
+        self._dtype = result_dtype(table.parameters)
+        held = (
+            param for param, group in zip(table.params, self._backend.groups(table) or ()) if param and group
+        )
+        self._sentinels = Sentinels([param.parameter for param in held if param.parameter.requires_grad])
+        tracking.before_forward(self.count + 1)
+
+    def _current_groups(self) -> list[OptimizerGroup | None]:
+        """Sets up again, with the state carried over, if parameters have been added or moved."""
+        while (groups := self._backend.groups(self.table)) is None or self.table.has_moved():
+            control, tracking = self.control, self.tracking
+            self._set_up()
+            tracking.close()
+            old = [*control.states, *tracking.states().values()]
+            for state, earlier in zip([*self.control.states, *self.tracking.states().values()], old):
+                state.take_over(earlier)
+            self.dispatcher.describe(self.describe())
+        return groups

@@ -1,0 +1,74 @@
+"""Notices training that goes on where the meter sees no step."""
+
+import torch
+from torch import Tensor
+
+from .._layout import dtensor
+from .._layout.gradients import Stamp, stamp_of
+from .._warnings import warn
+
+_SAMPLE = 64
+_ADVICE = (
+    "It measures inside the step() of the optimizer that attach was given. If another object steps, give "
+    "attach that one. An optimizer that updates inside backward can't be measured."
+)
+
+
+class Sentinels:
+    """A few of the trained parameters, which tell at little cost what has happened to all."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters = parameters[:2] + parameters[2:][-2:]
+        self._used = self.stamp()
+        self._at_attach = self._weights()
+        self._at_discard: list[Tensor] | None = None
+        self._has_warned = False
+
+    def stamp(self) -> list[Stamp | None]:
+        return list(map(stamp_of, self._parameters))
+
+    def has_unused_gradients(self) -> bool:
+        """Whether there are gradients that no step has used and no `zero_grad` has cleared."""
+        return any(now is not None and now != used for now, used in zip(self.stamp(), self._used))
+
+    def note_cleared(self) -> None:
+        self._used = self.stamp()
+
+    def note_step(self) -> None:
+        self._used, self._at_attach, self._at_discard = self.stamp(), [], None
+
+    def note_load(self) -> None:
+        """A checkpoint changes the weights too."""
+        self._at_attach, self._at_discard = [], None
+
+    def note_discard(self) -> None:
+        """Gradients are thrown away unused. Twice in a row, with a change of weights between, is a sign."""
+        earlier, self._at_discard = self._at_discard, self._weights()
+        if earlier is not None:
+            self._warn_if_changed(earlier)
+
+    def note_close(self) -> None:
+        self._warn_if_changed(self._at_attach)
+
+    def _warn_if_changed(self, earlier: list[Tensor]) -> None:
+        if self._has_warned or not earlier:
+            return
+        pairs = zip(earlier, self._weights())
+        # A host read, but only where steps are already amiss.
+        if any(_is_alike(old, new) and not old.nan_to_num().equal(new.nan_to_num()) for old, new in pairs):
+            self._has_warned = True
+            warn(f"The weights have changed, but gradmeter has seen no step. {_ADVICE}")
+
+    def _weights(self) -> list[Tensor]:
+        shards = (dtensor.local(parameter).detach() for parameter in self._parameters)
+        return [_sample(shard) for shard in shards if type(shard) is Tensor and not shard.is_meta]
+
+
+def _sample(shard: Tensor) -> Tensor:
+    if shard.layout is not torch.strided or not shard.is_contiguous() or not shard.untyped_storage().size():
+        return shard.new_zeros(0, layout=torch.strided)
+    return shard.view(-1)[:: max(1, shard.numel() // _SAMPLE)].clone()
+
+
+def _is_alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)

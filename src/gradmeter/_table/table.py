@@ -1,0 +1,94 @@
+"""The job's parameters in one order. A table of measurements has a row for each, on every rank."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels import upload
+from .._layout.axis import Axis
+from .._layout.orientation import Orientation
+from .._layout.params import LocalParam
+from .._reduce import AllReduces, Reducer, ShardCounts
+
+
+class Parameter(NamedTuple):
+    """What every rank knows of a parameter, whether or not it holds any of it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: str
+    trainable: bool
+    orientation: Orientation
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+class ParamTable:
+    """The parameters of all the ranks in `world`, and this rank's part of each."""
+
+    def __init__(
+        self,
+        world: Axis,
+        pipeline: Axis | None,
+        parameters: list[Parameter],
+        params: list[LocalParam | None],
+        known: list[LocalParam],
+    ) -> None:
+        self.world, self.pipeline, self.parameters = world, pipeline, parameters
+        self.params = params
+        """None where this rank holds nothing of the parameter, as on another stage."""
+        self.known = known
+        """All of this rank's parameters, with those whose mesh leaves this rank out."""
+        self.known_ids = {id(param.parameter) for param in known}
+        self.names = tuple(parameter.name for parameter in parameters)
+        self._first = next(filter(None, params), None)
+        self.device = self._first.device() if self._first else torch.device("cpu")
+        self.counts = ShardCounts(params, world, self.device)
+        self.everything = Selection(self, range(len(parameters)))
+        self._flags = functools.lru_cache(maxsize=64)(self._upload_flags)
+
+    def has_moved(self) -> bool:
+        """Whether the model has gone to another device since this table was made."""
+        return self._first is not None and self._first.device() != self.device
+
+    def upload(self, values: object, dtype: torch.dtype = torch.float64) -> Tensor:
+        return upload(values, self.device, dtype)
+
+    def flags(self, values: object) -> Tensor:
+        """Truth values as a float64 table, for reading only. It is uploaded once while they stay the same."""
+        array = np.asarray(values, bool)
+        return self._flags(array.tobytes(), array.shape)
+
+    def _upload_flags(self, data: bytes, shape: tuple[int, ...]) -> Tensor:
+        return self.upload(np.frombuffer(data, bool).reshape(shape).astype(float))
+
+
+class Selection:
+    """Some rows of a table, such as those that one policy clips."""
+
+    def __init__(self, table: ParamTable, rows: Sequence[int]) -> None:
+        self.table, self.rows = table, list(rows)
+        self.is_everything = len(rows) == len(table.names)
+        self.names = tuple(table.names[row] for row in rows)
+        self.parameters = [table.parameters[row] for row in rows]
+        self.params = [table.params[row] for row in rows]
+        self.counts = table.counts if self.is_everything else table.counts.select(self.rows)
+        self.index: Tensor | slice = slice(None) if self.is_everything else table.upload(rows, torch.int64)
+        self.host_index: np.ndarray | slice = slice(None) if self.is_everything else np.array(self.rows)
+
+    def reducer(self) -> Reducer:
+        """One for use outside a step."""
+        is_held = np.array([param is not None for param in self.params])
+        return Reducer(self.counts, AllReduces(self.table.world), is_held)
+
+    def of(self, values: Tensor) -> Tensor:
+        """These rows of values that has one for each parameter."""
+        return values if self.is_everything else values[self.index]

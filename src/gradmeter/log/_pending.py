@@ -1,0 +1,93 @@
+"""A step's numbers on their way from the device to the host."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._format.writer import Row
+from .._table import Readings
+
+
+class PendingRow:
+    """Starts one copy for each device and returns at once. Nothing reads a copy before its event."""
+
+    def __init__(self, step: int, readings: Readings) -> None:
+        self.step = step
+        self._blocks = [(block.keys, block.keep is not None) for block in readings.blocks]
+        self._spectra, self._check_names = list(readings.spectra), list(readings.checks)
+        parts = [part for block in readings.blocks for part in (block.values, block.keep) if part is not None]
+        parts += [*readings.spectra.values(), *(check.reshape(-1) for check in readings.checks.values())]
+        by_device: dict[torch.device, list[int]] = {}
+        for position, part in enumerate(parts):
+            by_device.setdefault(part.device, []).append(position)
+        self._checks: dict[str, np.ndarray] = {}
+        self._events: list[tuple[int, Any]] = []
+        arrays: dict[int, np.ndarray] = {}
+        for device, positions in by_device.items():
+            host, event = start_copy(torch.cat([parts[position].double() for position in positions]))
+            self._events += [(device.index, event)] if event else []
+            end = 0
+            for position in positions:
+                start, end = end, end + len(parts[position])
+                arrays[position] = host[start:end]
+        self._contents: list[np.ndarray] | Row = [arrays[position] for position in range(len(parts))]
+        self.size = sum(map(len, arrays.values()))
+
+    def has_arrived(self) -> bool:
+        for index, event in self._events:
+            with torch.accelerator.device_index(index):  # A sink's thread starts out on device 0.
+                if not event.query():
+                    return False
+        self._events = []
+        return True
+
+    def check(self, name: str) -> np.ndarray | None:
+        """One of the step's `Readings.checks`, which no sink sees."""
+        return self._checks.get(name) if self.row else None
+
+    def value(self, key: str) -> float | None:
+        keys = self.row.keys
+        return float(self.row.values[keys.index(key)]) if key in keys else None
+
+    @property
+    def row(self) -> Row:
+        """Waits for the copies, and then frees their pinned memory for later steps."""
+        # No `cached_property`: before Python 3.12 all rows would share its lock, and a sink that waited
+        # here for a late step would make the training thread wait for the device.
+        if not isinstance(contents := self._contents, Row):
+            while not self.has_arrived():
+                time.sleep(0.001)
+            contents = self._contents = self._assemble(iter(contents))
+        return contents
+
+    def _assemble(self, arrays: Iterator[np.ndarray]) -> Row:
+        keys: list[str] = []
+        values = []
+        for own, is_masked in self._blocks:
+            found = next(arrays)
+            keep = next(arrays) != 0 if is_masked else None
+            keys += own if keep is None else itertools.compress(own, keep.tolist())
+            values.append(found if keep is None else found[keep])
+        spectra = {key: array.copy() for key, array in zip(self._spectra, arrays)}
+        self._checks = {name: array.copy() for name, array in zip(self._check_names, arrays)}
+        joined = np.concatenate(values)
+        if len(set(keys)) < len(keys):  # Two trackers gave one key. The first one's value stands.
+            first = sorted(dict(zip(reversed(keys), range(len(keys) - 1, -1, -1))).values())
+            keys, joined = [keys[position] for position in first], joined[first]
+        return Row(self.step, tuple(keys), joined, spectra)
+
+
+def start_copy(values: Tensor) -> tuple[np.ndarray, Any]:
+    """Host memory that will hold `values` once the event, if there is one, has passed."""
+    if values.device.type == "cpu":
+        return np.from_dlpack(values), None
+    host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+    host.copy_(values, non_blocking=True)
+    event = torch.Event(values.device)
+    event.record(torch.accelerator.current_stream(values.device))
+    return host.numpy(), event
