@@ -10,6 +10,7 @@ from torch import nn
 
 import gradmeter
 from gradmeter import clip, skip, track
+from tests import extensions
 from tests.integrations import cases, huggingface
 from tests.integrations.cases import assert_like_oracle, oracle_training
 from tests.integrations.engines import (
@@ -202,6 +203,14 @@ def what_cannot_work_raises(folder):
         gradmeter.attach(make_engine("zero0-fp32", model=experts))
 
 
+def the_manuals_tracker_and_policy(folder):
+    engine = make_engine("zero3-fp32", lr=extensions.RATE, momentum=extensions.MOMENTUM)
+    with gradmeter.attach(engine, **extensions.from_the_manual()) as meter:
+        for number, expected in zip(extensions.STEPS, extensions.expected(tied=True)):
+            train_step(engine, number)
+            assert extensions.own_keys(meter.latest()) == close(expected, 1e-5)
+
+
 def the_example(folder):
     cases.assert_example_learns("deepspeed_engine.py", folder, "runs/deepspeed", 50)
 
@@ -259,6 +268,7 @@ CASES = {
         a_step_adds_one_collective,
         resuming,
         drift_on_stage_0,
+        the_manuals_tracker_and_policy,
         the_example,
         under_accelerate,
         under_the_trainer,
