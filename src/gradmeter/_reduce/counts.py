@@ -6,7 +6,6 @@ that counts, and a NaN on any replica reaches all ranks.
 """
 
 import copy
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._collectives import sum_over
-from .._kernels import upload
+from .._kernels import constant, upload
 from .._layout.axis import Axis
 from .._layout.params import LocalParam
 from .._layout.sharding import Sharding
@@ -69,7 +68,6 @@ class ShardCounts:
         self.is_sharded = upload(self._is_sharded, self.device, torch.bool)
         self.sensitivity = upload(np.sqrt(replicas), self.device)
         """How far differences between replicas are averaged away in a tilted mean."""
-        self._weights = functools.lru_cache(maxsize=8)(self._make_weights)
 
     def weights(self, presence: np.ndarray, is_tilted: bool = False) -> Weights:
         """`presence` is this rank's say on each parameter, from 0 to 1.
@@ -77,17 +75,14 @@ class ShardCounts:
         A missing shard counts as zeros, but a missing replica says nothing about the others. Tilted weights
         give each replica of a whole parameter another say, and so the same sums only if the replicas agree.
         """
-        return self._weights(np.asarray(presence, float).tobytes(), is_tilted)
+        votes = np.where(self._is_sharded, self._shards > 0, presence).astype(float)
+        if is_tilted:
+            votes *= self._tilts
+        return Weights(*constant([votes * self._shards, votes], self.device))
 
     def worker_share(self, position: int, sharding: Sharding, workers: int) -> float:
         """As `shares`, among the ranks of one of `workers` workers, for a tensor that lies that way."""
         return shard_count(sharding.split_axes) * workers / self._holders[position]
-
-    def _make_weights(self, presence: bytes, is_tilted: bool) -> Weights:
-        votes = np.where(self._is_sharded, self._shards > 0, np.frombuffer(presence))
-        if is_tilted:
-            votes = votes * self._tilts
-        return Weights(*upload(np.array([votes * self._shards, votes]), self.device))
 
 
 def _shards_of(param: LocalParam) -> int:

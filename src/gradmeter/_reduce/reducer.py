@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._collectives import from_lanes, max_over, sum_over, to_lanes
-from .._kernels import TensorBatch, combine, move, upload
+from .._kernels import TensorBatch, combine, constant, move
 from .._layout.axis import Axis
 from .counts import ShardCounts
 
@@ -98,7 +98,7 @@ class Reducer:
         else:
             pairs = [(self._local(x.sum(dtype=torch.float64)), x.numel()) for x in self._each(values)]
             totals, sizes = torch.stack([total for total, _ in pairs]), [size for _, size in pairs]
-            both = torch.stack([totals, upload(sizes, totals.device)])
+            both = torch.stack([totals, constant(sizes, totals.device)])
         merged = self.sum(both, over)
         return Pending(lambda: merged.value[0] / merged.value[1].clamp(min=_NO_VOTE))
 

@@ -1,6 +1,5 @@
 """The job's parameters in one order. A table of measurements has a row for each, on every rank."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import upload
+from .._kernels import constant, upload
 from .._layout.axis import Axis
 from .._layout.orientation import Orientation
 from .._layout.params import LocalParam
@@ -53,7 +52,6 @@ class ParamTable:
         self.device = self._first.device() if self._first else torch.device("cpu")
         self.counts = ShardCounts(params, world, self.device)
         self.everything = Selection(self, range(len(parameters)))
-        self._flags = functools.lru_cache(maxsize=64)(self._upload_flags)
 
     def has_moved(self) -> bool:
         """Whether the model has gone to another device since this table was made."""
@@ -64,11 +62,7 @@ class ParamTable:
 
     def flags(self, values: object) -> Tensor:
         """Truth values as a float64 table, for reading only. It is uploaded once while they stay the same."""
-        array = np.asarray(values, bool)
-        return self._flags(array.tobytes(), array.shape)
-
-    def _upload_flags(self, data: bytes, shape: tuple[int, ...]) -> Tensor:
-        return self.upload(np.frombuffer(data, bool).reshape(shape).astype(float))
+        return constant(values, self.device)
 
 
 class Selection:

@@ -6,6 +6,7 @@ import torch
 
 from .. import _checks
 from .._format.keys import Globs
+from .._kernels import constant
 from .._norms import EPSILON, clip_factor
 from .._plugins.state import Tensors, push, zeros
 from .._plugins.views import GradientsView, Setup
@@ -34,7 +35,6 @@ class Adaptive(Policy):
         self._beta = None if beta is None else _checks.decay(beta, "beta")
 
     def setup(self, setup: Setup) -> Tensors:
-        self._betas: list[tuple[float, int]] = []
         return zeros(each_average=(len(setup.names),), each_count=(len(setup.names),))
 
     def measure(self, step: GradientsView) -> None:
@@ -42,9 +42,7 @@ class Adaptive(Policy):
         # Only a parameter's own stage knows its group's betas, and every rank keeps the whole state.
         groups = [step._step.groups[row] for row in step._selection.rows]
         betas = [(self._beta_of(group), 1) if group else (0.0, 0) for group in groups]
-        if betas != self._betas:
-            self._betas, self._beta_table = betas, step._step.table.upload(betas)
-        self._beta_sums = step.reduce.sum(self._beta_table, over="ranks")
+        self._beta_sums = step.reduce.sum(constant(betas, step._step.table.device), over="ranks")
 
     def apply(self, step: ClipView) -> None:
         total, ranks = self._beta_sums.value.unbind(1)

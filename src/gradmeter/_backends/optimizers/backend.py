@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kernels import move
+from ..._kernels import constant, move
 from ..._layout.params import LocalParam, Model, chunks_of, find_params, named_modules
 from ..._table import OptimizerGroup, ParamTable
 from ..base import Backend, Events, Request, sole_control, watching_zero_grad
@@ -67,7 +67,9 @@ class Optimizers(Backend):
         if len(scales) == 1:
             return scales.expand(len(groups))
         numbers = {id(optimizer): number for number, optimizer in enumerate(self._optimizers)}
-        return scales[table.upload([numbers[id(own.optimizer)] if own else 0 for own in groups], torch.int64)]
+        return scales[
+            constant([numbers[id(own.optimizer)] if own else 0 for own in groups], table.device, torch.int64)
+        ]
 
     def learning_rates(self) -> list[Tensor | float | None]:
         return [group.get("lr") for group in self._param_groups()]
