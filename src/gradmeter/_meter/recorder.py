@@ -45,7 +45,6 @@ class Recorder:
         self._is_abandoned = False
         self._stamp_at_zeroing: object = None
         self._stamp_at_record: object = None
-        self._taken: dict[str, Tally] = {}
 
     def add(self, scalars: Mapping[str, Any]) -> None:
         checked = {key: Tally(_scalar(key, value)) for key, value in scalars.items()}
@@ -74,17 +73,15 @@ class Recorder:
             values, "loss" in self._before_zeroing and tallies["loss"] is not self._recent.get("loss")
         )
 
-    def take(self) -> None:
-        """What `peek` gave has gone into a step."""
-        self._taken = self._tallies()
-        self.clear()
-
-    def clear(self) -> None:
+    def take(self) -> dict[str, Tally]:
+        """Hands over what `peek` showed, and starts afresh."""
+        taken = self._tallies()
         self._recent, self._before_zeroing, self._is_abandoned = {}, {}, False
+        return taken
 
-    def give_back(self) -> None:
-        """That step has not been completed."""
-        self._recent, self._taken = self._joined(self._taken, self._recent), {}
+    def give_back(self, taken: dict[str, Tally]) -> None:
+        """For a step that has not been completed."""
+        self._recent = self._joined(taken, self._recent)
 
     def _tallies(self) -> dict[str, Tally]:
         if not (self._before_zeroing and self._recent):

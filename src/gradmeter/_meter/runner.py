@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from . import checkpoint, lockstep
 from .control import Control
 from .description import describe
 from .options import Options
-from .recorder import Recorder
+from .recorder import Recorder, Tally
 from .records import MergedRecords
 from .tracking import Tracking
 from .unseen import Sentinels
@@ -40,6 +40,7 @@ class _Update:
     skip: Tensor | None
     norm: Tensor
     norm_before: Tensor | None
+    records: dict[str, Tally] = field(default_factory=dict)
     stamps: list[Stamp | None] | None = None
     """While it is suspended, what the gradients were like then."""
 
@@ -58,7 +59,7 @@ class Runner:
         self._update: _Update | None = None
         self._loaded = 0  # A digest of the last state that was loaded.
         self._set_up()
-        self._watch = Watch(self.table)
+        self._watch = Watch(self.table, is_controlling=bool(options.clip or options.skip))
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -141,7 +142,7 @@ class Runner:
         if (update := self._update) is not None and update.stamps is None:
             update.stamps = self._stamps()
             self.control.swap_state()
-            self.recorder.give_back()
+            self.recorder.give_back(update.records)
             self.count, self.grad_norm = update.step.number - 1, update.norm_before
 
     @contextmanager
@@ -163,7 +164,7 @@ class Runner:
         if (digest := lockstep.digest_of(self.state_dict())) != before:
             self._loaded = digest
         self._update = None
-        self.recorder.clear()
+        self.recorder.take()
         self._sentinels.note_load()
         self.tracking.before_forward(self.count + 1)
 
@@ -176,8 +177,8 @@ class Runner:
         self._sentinels.note_close()
 
     def _begin(self, update: _Update) -> None:
+        update.records = self.recorder.take()
         self._update, update.stamps = update, None
-        self.recorder.take()
         self.count, self.grad_norm = update.step.number, update.norm
 
     def _resume(self) -> _Update | None:

@@ -18,19 +18,21 @@ ANY_GRADIENT, REPLICA_GAPS = "any gradient", "replica gaps"
 """Names in `Readings.checks`."""
 
 _SKIPS_IN_A_ROW = 10
+_STEPS_WITHOUT_GRADIENTS = 2  # One such step has a norm of 0 all the same, unless a clip was expected.
 _HITS, _HISTORY = 8, 24
 
 
 class Watch:
     """Reads each step's numbers once they have reached the host."""
 
-    def __init__(self, table: ParamTable) -> None:
+    def __init__(self, table: ParamTable, is_controlling: bool) -> None:
         is_coarse = any(p.trainable and p.dtype in (torch.bfloat16, torch.float16) for p in table.parameters)
         # Limits are round numbers. The rounder one is, the less closely norms must land on it to be suspect.
         self._tolerances = {1: 6e-3 if is_coarse else 2e-4, 3: 3e-6}
         self._waiting: deque[tuple[PendingRow, Sequence[str]]] = deque()
         self._norms: deque[float] | None = deque(maxlen=_HISTORY)
-        self._skips = 0
+        self._skips = self._without_gradients = 0
+        self._patience = 1 if is_controlling else _STEPS_WITHOUT_GRADIENTS
         self._said: set[str] = set()
 
     def add(self, pending: PendingRow, names: Sequence[str]) -> None:
@@ -45,7 +47,8 @@ class Watch:
             self._look_for_a_clip(row)
 
     def _look_for_gradients(self, row: PendingRow) -> None:
-        if ANY_GRADIENT not in self._said and row.check(ANY_GRADIENT) == 0:
+        self._without_gradients = self._without_gradients + 1 if row.check(ANY_GRADIENT) == 0 else 0
+        if self._without_gradients == self._patience and ANY_GRADIENT not in self._said:
             self._said.add(ANY_GRADIENT)
             warn(
                 f"No parameter had a gradient at step {row.step}, so gradmeter gives a norm of 0 and clips "

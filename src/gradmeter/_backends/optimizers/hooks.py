@@ -78,7 +78,8 @@ class StepHooks:
     def _guard(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_guarded:
             return step(*args, **kwargs)
-        self._fail()  # If a call that went around this wrapper has raised.
+        if self._call:  # A call that went around this wrapper has raised.
+            self._fail()
         try:
             self._is_guarded = True
             return step(*args, **kwargs)
@@ -103,7 +104,8 @@ class StepHooks:
         if (call := self._call) and (self._is_guarded or call.depth < _hooked_steps(optimizer)):
             call.depth += 1
             return args, kwargs
-        self._fail()
+        if call:
+            self._fail()
         call = self._call = _Call(optimizer, is_ignored=callers.is_making_state(optimizer))
         closure = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
         if call.is_ignored:
@@ -137,7 +139,7 @@ class StepHooks:
             return closure(*args, **kwargs)
         if call.is_measured:
             call.undo.close()
-            self._rounds.suspend(call.optimizer, self._events)
+            self._rounds.suspend([call.optimizer], self._events)
         loss = closure(*args, **kwargs)
         self._gradients_are_complete(call, had_closure=True, loss=loss)
         return loss
@@ -181,8 +183,7 @@ class StepHooks:
             result = step(*args, **kwargs)
         except BaseException:
             self._snapshot = None
-            for optimizer in inner:
-                self._rounds.suspend(optimizer, self._events)
+            self._rounds.suspend(inner if self._joined > joined else [], self._events)
             raise
         finally:
             self._is_in_wrapper = False
@@ -218,11 +219,9 @@ class StepHooks:
         self._rounds.end_if_complete(self._events)
 
     def _fail(self) -> None:
-        if call := self._call:
-            self._end_call()
-            self._snapshot = None
-            if call.is_measured:
-                self._rounds.suspend(call.optimizer, self._events)
+        call, self._snapshot = self._call, None
+        self._end_call()
+        self._rounds.suspend([call.optimizer] if call and call.is_measured else [], self._events)
 
     def _end_call(self) -> None:
         call, self._call = self._call, None

@@ -24,7 +24,7 @@ class Rounds:
 
     @property
     def is_open(self) -> bool:
-        return bool(self._stepped)
+        return bool(self._stepped) and not self._is_suspended
 
     @property
     def is_complete(self) -> bool:
@@ -50,12 +50,11 @@ class Rounds:
         if optimizer not in self._stepped:
             self._stepped.append(optimizer)
 
-    def suspend(self, optimizer: Any, events: Events) -> None:
-        """The optimizer's step has failed, or makes its gradients again."""
-        if optimizer in self._stepped:
-            self._stepped.remove(optimizer)
-            self._is_suspended = True
-            events.suspend_update()
+    def suspend(self, unfinished: list[Any], events: Events) -> None:
+        """A `step()` has failed, or makes its gradients again. These optimizers have to step once more."""
+        self._stepped = [optimizer for optimizer in self._stepped if optimizer not in unfinished]
+        self._is_suspended = True
+        events.suspend_update()
 
     def end_if_complete(self, events: Events) -> None:
         if self.is_complete:
