@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradmeter
 from gradmeter import attach, matrix_norms, track
 from gradmeter._format.keys import MATRIX_METRICS, STATS
-from gradmeter._kernels import TensorBatch
+from gradmeter._kernels import TensorBatch, reference
 from tests import layouts, oracles
 from tests.oracles import assert_matrix_metrics
 from tests.ranks import run_ranks
@@ -124,7 +124,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_source_is_its_own_tensor(kernel, kind, dtype, monkeypatch):
-    monkeypatch.setattr(track._stats, "_BATCH", 50)
+    monkeypatch.setattr(reference, "_block_size", lambda device: 50)
     model, (make, decay) = nn.Linear(12, 9, bias=False, dtype=dtype), OPTIMIZERS[kind]
     state = {"sgd": [], "muon": ["momentum_buffer"]}.get(kind, ["exp_avg_sq"])
     sources, optimizer = ["grad", "update", "update_no_decay", "param", *state], make([model.weight])

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,31 +36,26 @@ def test_the_gpu_tests_pass_under_the_interpreter_with_only_torch_and_triton(mod
     assert ran > 2 * skipped
 
 
-def launched_by_the_trial(dtype, monkeypatch):
-    """Each program with the types and constants of its arguments. Nothing runs."""
-    from triton.runtime.jit import mangle_type
+def compiling_for(name, monkeypatch):
+    """Makes each launch only compile, by Triton's usual route, for that GPU. Returns what has been built."""
+    import triton
+    from triton.backends.compiler import GPUTarget
 
     from gradmeter._kernels import triton_kernel
 
-    def note(program, grid, device, *arguments):
-        pairs = list(zip(program.arg_names, arguments, strict=True))
-        signature = {name: "constexpr" if name.isupper() else mangle_type(x) for name, x in pairs}
-        constants = {name: x for name, x in pairs if name.isupper()}
-        found[program.__name__, str(constants), str(signature)] = program, signature, constants
+    def build(program, grid, device, *arguments):
+        kernel = program.warmup(*arguments, grid=grid, **triton_kernel.options(program))
+        built[kernel.hash] = program, kernel.asm
 
-    found = {}
-    monkeypatch.setattr(triton_kernel, "launch", note)
-    with pytest.raises(ArithmeticError):
-        trial.run(triton_kernel.Kernel, torch.device("cpu"), dtype)
-    return list(found.values())
-
-
-def test_the_trial_launches_every_program(monkeypatch):
-    from gradmeter._kernels import triton_programs
-
-    names = [program.__name__ for program, _, _ in launched_by_the_trial(torch.float32, monkeypatch)]
-    defined = re.findall(r"@_program\ndef (\w+)", Path(triton_programs.__file__).read_text())
-    assert sorted(names) == sorted([*defined, "update_stats", "entries", "rewrite"])  # These have two forms.
+    built = {}
+    gpu = SimpleNamespace(
+        get_current_device=lambda: name,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*TARGETS[name]),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", gpu)
+    monkeypatch.setattr(triton_kernel, "launch", build)
+    return built
 
 
 @pytest.mark.parametrize(
@@ -72,20 +68,26 @@ def test_the_trial_launches_every_program(monkeypatch):
         ("gfx942", torch.bfloat16),
     ],
 )
-def test_every_program_compiles(name, dtype, monkeypatch):
-    import triton
-    from triton.backends.compiler import GPUTarget
+def test_the_trial_compiles_every_program_in_the_only_form_that_runs(name, dtype, monkeypatch):
+    from gradmeter._kernels import triton_kernel, triton_programs
 
-    from gradmeter._kernels.triton_kernel import options
+    built = compiling_for(name, monkeypatch)
+    with pytest.raises(ArithmeticError):  # Nothing has run.
+        trial.run(triton_kernel.Kernel, torch.device("cpu"), dtype)
+    # Triton would compile anew for an argument of 1, a multiple of 16, or a pointer that is not aligned.
+    kernel = triton_kernel.Kernel([torch.ones(16, dtype=dtype)], [16])
+    kernel.scale_(torch.ones(2, dtype=torch.float64)[1])
+    kernel.entries(torch.zeros(1, 16, dtype=torch.int64))
+    defined = re.findall(r"@_program\ndef (\w+)", Path(triton_programs.__file__).read_text())
+    twice = ["update_stats", "entries", "rewrite"]
+    assert sorted(program.__name__ for program, _ in built.values()) == sorted(defined + twice)
 
-    for program, signature, constants in launched_by_the_trial(dtype, monkeypatch):
-        source = triton.compiler.ASTSource(program, signature, constants)
-        built = triton.compile(source, GPUTarget(*TARGETS[name]), options(program)).asm
-        assert built["hsaco" if name == "gfx942" else "cubin"].startswith(b"\x7fELF")
-        assert not re.search(r"atomicrmw|cmpxchg|\batom\.", built["llir"])
-        if ptx := built.get("ptx"):
+    for program, code in built.values():
+        assert code["hsaco" if name == "gfx942" else "cubin"].startswith(b"\x7fELF")
+        assert not re.search(r"atomicrmw|cmpxchg|\batom\.", code["llir"])
+        if ptx := code.get("ptx"):
             assert not re.search(r"(mul|add|sub|fma|cvt)\S*\.ftz", ptx), "small values would become zeros"
-            if "chunk_tensors" in signature:
+            if "chunk_tensors" in program.arg_names:
                 assert re.search(r"ld\.global\.v[24]\.b(32|64)", ptx), "even chunks need wide loads"
             if "stats" in program.__name__:
                 assert "abs.f64" not in ptx, "it would leave the sign of a NaN, which then sorts first"

@@ -1,6 +1,6 @@
 """Reads many tensors at once into a float64 table with a row for each, and scales or clamps them."""
 
-from .blocks import batches_of, blocks_of, merge_stats
+from .blocks import batches_of, blocks_of
 from .choice import prepare
 from .tables import Column, combine, move
 from .tensor_batch import TensorBatch
@@ -13,7 +13,6 @@ __all__ = [
     "blocks_of",
     "combine",
     "constant",
-    "merge_stats",
     "move",
     "prepare",
     "upload",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import trial
+from .blocks import is_one_span
 from .reference import Reference
 from .uploads import NotUploadedError, is_capturing
 
@@ -40,9 +41,9 @@ def kernel_for(tensors: list[Tensor], counts: list[int]) -> Reference:
 
 def prepare(tensors: Iterable[Tensor]) -> None:
     """Chooses the kernels for tensors like these now, so that no later call waits for a trial."""
-    for device, dtype in dict.fromkeys((tensor.device, tensor.dtype) for tensor in tensors):
-        if device.type != "cpu":
-            fast_kernel(device, dtype)
+    on_gpus = (tensor for tensor in tensors if tensor.is_cuda and is_one_span(tensor))
+    for device, dtype in dict.fromkeys((tensor.device, tensor.dtype) for tensor in on_gpus):
+        fast_kernel(device, dtype)
 
 
 def fast_kernel(device: torch.device, dtype: torch.dtype) -> FastKernel | None:

@@ -15,6 +15,11 @@ def widest(tensor: Tensor) -> Tensor:
     return tensor.to(_widest_dtype(tensor))
 
 
+def stack(tensors: Tensors) -> Tensor:
+    """Without a launch for the lone tensor of a backward hook."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
+
+
 def copies(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     made = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
     torch._foreach_copy_(made, tensors)
@@ -23,7 +28,7 @@ def copies(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 def norms(tensors: Tensors, p: float) -> Tensor:
     """In float64. On CUDA this is the one reduction that widens as it reads, with no wide copy first."""
-    return torch.stack(torch._foreach_norm(tensors, p, dtype=_widest_dtype(tensors[0])))
+    return stack(torch._foreach_norm(tensors, p, dtype=_widest_dtype(tensors[0])))
 
 
 def stats(tensors: list[Tensor]) -> Tensor:

@@ -37,7 +37,8 @@ class Reference:
         # Asking for float64 copies the input, except in CUDA's fused kernel, which takes dense, real tensors.
         is_fused = self.device.type == "cuda" and self._is_plain
         blocks, counts = self._blocks(self.tensors, math.inf if is_fused else self._wide_block)
-        return combine(fold(foreach.norms(blocks, p), counts), p)
+        each = foreach.norms(blocks, p)
+        return each if len(blocks) == len(counts) else combine(fold(each, counts), p)
 
     def clamped_norms(self, limits: Tensor) -> Tensor:
         blocks, counts = self._blocks(self.tensors, self._block)
@@ -84,7 +85,7 @@ class Reference:
 
     def entries(self, indices: Tensor) -> Tensor:
         taken = [tensor.to_dense().take(own).real for tensor, own in zip(self.tensors, indices)]
-        return torch.stack(taken).double()
+        return foreach.stack(taken).double()
 
     def norms_and_entries(self, indices: Tensor) -> Tensor:
         return torch.cat([self.norms(2)[:, None], self.entries(indices)], 1)

@@ -57,7 +57,10 @@ class TableCache:
             return _IN_GRAPHS.setdefault(id(table), table)
         stream = torch.cuda.current_stream(device) if is_cuda(device) else None
         if stream not in copies:
-            copies[stream] = upload(make(), device, dtype)
+            table = upload(make(), device, dtype)
+            if type(table) is not Tensor:  # A fake one, which must not outlive its mode.
+                return table
+            copies[stream] = table
         return copies[stream]
 
 

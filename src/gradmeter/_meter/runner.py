@@ -11,7 +11,7 @@ from torch import Tensor
 from .._backends import Backend
 from .._collectives import failing_together
 from .._format.keys import is_due
-from .._kernels import combine
+from .._kernels import combine, prepare
 from .._layout.axis import Axis
 from .._layout.gradients import Stamp, stamp_of
 from .._norms import result_dtype
@@ -207,6 +207,7 @@ class Runner:
     def _set_up(self) -> None:
         with failing_together(self._world):
             params = self._backend.params()
+            prepare(param.weights() for param in params if param.parameter.requires_grad)
         table = agree(params, self._world, self._pipeline)
         with failing_together(self._world):
             control = Control(table, self._options.clip, self._options.skip)

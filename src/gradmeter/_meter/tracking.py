@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._backends import Backend
 from .._format.keys import Metric
+from .._kernels import TensorBatch
 from .._plugins.state import State
 from .._plugins.views import GradientsView, Totals
 from .._reduce import AllReduces
@@ -109,6 +110,6 @@ class Tracking:
         """One copy serves all trackers."""
         self._old_weights = {}
         rows = {row for _, setup, _ in self._due if setup._keeps_weights for row in setup._selection.rows}
-        for row in sorted(rows):
-            if is_trained[row] and (param := self._table.params[row]):
-                self._old_weights[row] = param.weights().clone()
+        held = {row: own for row in sorted(rows) if is_trained[row] and (own := self._table.params[row])}
+        copies = TensorBatch([param.weights() for param in held.values()], self._table.device).clone()
+        self._old_weights = {row: old for row, old in zip(held, copies) if old is not None}

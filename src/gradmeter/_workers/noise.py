@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels import TensorBatch, move
+from .._kernels import TensorBatch, move, upload
 from .._layout.region import ShardRegion
 from .._reduce import Pending, Reducer
 from .._table import Gradients, Step
@@ -29,18 +29,29 @@ def signal_and_variance(
     return square_of_mean - variance / count, variance
 
 
-class _Samples(NamedTuple):
-    """Those of a parameter's sampled entries that one shard holds."""
+class _Samples:
+    """Where this rank's shards have the sampled entries, as tables [parameter, sample]."""
 
-    slots: Tensor
-    """Where they belong in the flat table of all parameters' samples."""
-    offsets: Tensor
-    """Where they lie in the flattened shard."""
+    def __init__(self, count: int) -> None:
+        self._offsets, self.is_held = np.zeros((count, _SAMPLES), np.int64), np.zeros((count, _SAMPLES), bool)
+        self._uploaded: dict[torch.device, Tensor] = {}
+
+    def locate(self, position: int, entries: np.ndarray, region: ShardRegion) -> None:
+        held, offsets = region.find(entries)
+        self._offsets[position, held], self.is_held[position, held] = offsets, True
+
+    def offsets(self, device: torch.device) -> Tensor:
+        """In the flattened shards, and 0 for those that a shard does not hold."""
+        if device not in self._uploaded:
+            self._uploaded[device] = upload(self._offsets, device, torch.int64)
+        return self._uploaded[device]
 
 
 class Comparison(NamedTuple):
     """The sampled entries [parameter, sample] on their way, summed over all ranks."""
 
+    squares: Tensor
+    """This rank's own sums of squared norms, which do not travel."""
     of_micro_batches: Pending
     of_gradient: Pending
     flags: Pending
@@ -60,52 +71,49 @@ class SquaredNorms(GradHooks):
         self._shares = table.upload([tap.share if tap else 0 for tap in workers.taps])
         self._is_left_out = table.upload(workers.left_out, torch.bool)
         # Under FSDP2 the hooks see a gathered gradient, and the step sees a shard of it.
-        self._in_hook: dict[int, _Samples] = {}
-        self._in_gradient: dict[int, _Samples] = {}
+        self._in_hook, self._in_gradient = _Samples(len(chosen.rows)), _Samples(len(chosen.rows))
         for position, (row, parameter, tap) in enumerate(zip(chosen.rows, chosen.parameters, workers.taps)):
             if tap:
                 size = parameter.numel
                 entries = np.random.default_rng(row).choice(size, min(size, _SAMPLES), replace=False)
-                self._in_hook[position] = self._locate(entries, tap.region, position)
-                self._in_gradient[position] = self._locate(entries, tap.param.region, position)
+                self._in_hook.locate(position, entries, tap.region)
+                self._in_gradient.locate(position, entries, tap.param.region)
+        self._is_held = table.upload(np.stack([self._in_hook.is_held, self._in_gradient.is_held]), torch.bool)
         self._usual_factor = table.upload(1 / workers.count)
-        self._squares = torch.zeros(len(chosen.rows), dtype=torch.float64, device=table.device)
-        self._sums = self._squares.new_zeros(len(chosen.rows) * _SAMPLES)
         super().__init__(workers)
 
     def take(self, position: int, shard: Tensor) -> None:
-        norm = TensorBatch([shard], self._table.device).norms()
-        self._fresh.append((position, norm, self._read(shard, self._in_hook[position])))
-        if len(self._fresh) >= _FOLD_AFTER:
+        # Results stay on the shard's device. Under CPU offload, a copy to the tables' would stall backward.
+        offsets = self._in_hook.offsets(shard.device)[position : position + 1]
+        fresh = self._fresh.setdefault(shard.device, [])
+        fresh.append((position, TensorBatch([shard], shard.device).norms_and_entries(offsets)))
+        if len(fresh) >= _FOLD_AFTER:
             self._fold()
 
     def clear(self) -> None:
-        self._squares.zero_()
-        self._sums.zero_()
-        self._fresh: list[tuple[int, Tensor, Tensor]] = []
+        self._fresh: dict[torch.device, list[tuple[int, Tensor]]] = {}
+        self._totals: dict[torch.device, Tensor] = {}
+        """For each parameter, the sum of its squared norms and then those of its sampled entries."""
 
-    def save(self) -> tuple[Tensor, Tensor]:
+    def save(self) -> dict[torch.device, Tensor]:
         self._fold()
-        return self._squares.clone(), self._sums.clone()
+        return dict(self._totals)
 
-    def restore(self, saved: tuple[Tensor, Tensor]) -> None:
-        (self._squares, self._sums), self._fresh = saved, []
+    def restore(self, saved: dict[torch.device, Tensor]) -> None:
+        self._totals, self._fresh = saved, {}
 
     def compare_samples(self, step: Step, gradients: Gradients, reduce: Reducer) -> Comparison:
         """Asks for what `rescaled` needs. The gradients must still be raw."""
         self._fold()
-        chosen, final = self.workers.chosen, torch.zeros_like(self._sums)
-        slots, values = [], []
-        for position, samples in self._in_gradient.items():
-            if (gradient := gradients.shards.reduced[chosen.rows[position]]) is not None:
-                slots.append(samples.slots)
-                values.append(self._read(gradient.to_dense(), samples))
-        if slots:
-            final[torch.cat(slots)] = torch.cat(values).double()
+        chosen, device = self.workers.chosen, self._table.device
+        totals = sum((move(own, device) for own in self._totals.values()), self._no_totals(device))
+        final = gradients.reduced(chosen).entries(self._in_gradient.offsets(device))
+        summed, final = torch.stack([totals[:, 1:], final]).where(self._is_held, 0.0)
         is_partial = [position in self.partial for position in range(len(chosen.rows))]
         return Comparison(
-            reduce.sum(self._sums.view(-1, _SAMPLES) * self._shares[:, None], over="ranks"),
-            reduce.sum(final.view(-1, _SAMPLES) * step.unscaled(reduce._shares(), chosen)[:, None], "ranks"),
+            totals[:, 0],
+            reduce.sum(summed * self._shares[:, None], over="ranks"),
+            reduce.sum(final * step.unscaled(reduce._shares(), chosen)[:, None], over="ranks"),
             reduce.sum(self._table.flags([step.is_trained[chosen.host_index], is_partial]), over="ranks"),
             1.0 if step.scales is None else step.scales.amax(),
         )
@@ -118,7 +126,7 @@ class SquaredNorms(GradHooks):
         is_trained, is_partial = comparison.flags.value > 0
         counted = is_trained & ~is_partial & ~self._is_left_out
         factors = self._factors(comparison, counted)
-        return (self._squares * self._shares * factors.square()).where(counted, 0.0), counted
+        return (comparison.squares * self._shares * factors.square()).where(counted, 0.0), counted
 
     def _factors(self, comparison: Comparison, counted: Tensor) -> Tensor:
         """For each parameter, the least-squares factor from the sum of micro-batches to the gradient."""
@@ -141,19 +149,15 @@ class SquaredNorms(GradHooks):
         were_zeroed = (final_square.sum() == 0) & (summed_square.sum() > 0)
         return factors.where(~were_zeroed, 0.0)
 
-    def _locate(self, entries: np.ndarray, region: ShardRegion, position: int) -> _Samples:
-        held, offsets = region.find(entries)
-        slots = held + position * _SAMPLES
-        return _Samples(self._table.upload(slots, torch.int64), self._table.upload(offsets, torch.int64))
-
-    def _read(self, shard: Tensor, samples: _Samples) -> Tensor:
-        return move(shard.take(move(samples.offsets, shard.device)).real, self._table.device)
-
     def _fold(self) -> None:
         """Adds up what the hooks have left, in a few operators for all of it."""
-        if self._fresh:
-            positions, norms, values = zip(*self._fresh)
-            self._squares.index_add_(0, self._table.upload(positions, torch.int64), torch.cat(norms).square())
-            slots = torch.cat([self._in_hook[position].slots for position in positions])
-            self._sums.index_add_(0, slots, torch.cat(values).double())
-            self._fresh = []
+        for device, fresh in self._fresh.items():
+            positions, rows = zip(*fresh)
+            table = torch.cat(rows)
+            table[:, 0].square_()
+            before = self._totals[device] if device in self._totals else self._no_totals(device)
+            self._totals[device] = before.index_add(0, upload(positions, device, torch.int64), table)
+        self._fresh = {}
+
+    def _no_totals(self, device: torch.device) -> Tensor:
+        return torch.zeros(len(self.workers.taps), 1 + _SAMPLES, dtype=torch.float64, device=device)

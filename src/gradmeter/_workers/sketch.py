@@ -28,29 +28,36 @@ class Sketch:
     """Adds entry i to slot i mod SIZE with a random sign. Up to SIZE entries, it is exact."""
 
     def __init__(self, device: torch.device) -> None:
-        # Twice as long, so that a stretch which wraps round is still one slice.
-        self._slots = torch.zeros(2 * SIZE, dtype=torch.float64, device=device)
+        self._device = device
+        # Each tensor is added on its own device. Under CPU offload, a copy to `device` would stall backward.
+        self._slots: dict[torch.device, Tensor] = {}
 
     def add(self, tensor: Tensor, start: int, weight: Tensor | float) -> None:
         """Adds `weight` times the tensor, as the entries from `start` on."""
         signs, draw = _signs(tensor.device), random.Random(start)
+        if tensor.device not in self._slots:
+            # Twice as long, so that a stretch which wraps round is still one slice.
+            self._slots[tensor.device] = torch.zeros(2 * SIZE, dtype=torch.float64, device=tensor.device)
+        slots = self._slots[tensor.device]
+        weight = move(weight, tensor.device) if isinstance(weight, Tensor) else weight
         for block in blocks_of(tensor, _ROWS * SIZE):
             flat = block.reshape(-1)
             whole = len(flat) - len(flat) % SIZE
             for rows in (flat[:whole].view(-1, SIZE), flat[whole:][None]):
                 if rows.numel():
                     own = signs.as_strided(rows.shape, (_ROW_SHIFT, 1), draw.randrange(_CHOICES))
-                    total = move((rows * own).sum(0), self._slots.device).double() * weight
-                    self._slots[start % SIZE :][: len(total)] += total
+                    total = (rows * own).sum(0).double() * weight
+                    slots[start % SIZE :][: len(total)] += total
             start += len(flat)
 
     def copy(self) -> "Sketch":
         other = copy.copy(self)
-        other._slots = self._slots.clone()
+        other._slots = {device: slots.clone() for device, slots in self._slots.items()}
         return other
 
     def vector(self) -> Tensor:
-        return self._slots.view(2, SIZE).sum(0)
+        parts = (move(slots.view(2, SIZE).sum(0), self._device) for slots in self._slots.values())
+        return sum(parts, torch.zeros(SIZE, dtype=torch.float64, device=self._device))
 
 
 def as_real(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._format.keys import Globs, is_due
-from .._kernels import Column, TensorBatch
+from .._kernels import Column, TensorBatch, move
 from .._plugins.views import GradientsView
 from .._reduce import Pending, Reducer
 from .._workers.correlation import mean_over_pairs
@@ -104,8 +104,6 @@ class _WorkerSketch(GradHooks):
     The ranks of a worker sketch into different places, so that their inner products simply add up.
     """
 
-    _total: Tensor
-
     def __init__(self, workers: WorkerGroups) -> None:
         sizes = [math.prod(_real_shape(tap)) if tap else 0 for tap in workers.taps]
         first = workers.slot * (SIZE // workers.slots + (SIZE << 32))
@@ -115,30 +113,31 @@ class _WorkerSketch(GradHooks):
     def take(self, position: int, shard: Tensor) -> None:
         shard, share = as_real(shard), self._tap(position).share
         self._sketch.add(shard, self._starts[position], math.sqrt(share))
-        self._total = self._total + share * TensorBatch([shard], self._total.device).stats()[0, Column.SUM]
+        total = share * TensorBatch([shard], shard.device).stats()[0, Column.SUM]
+        self._totals[shard.device] = self._totals.get(shard.device, 0.0) + total
 
     def clear(self) -> None:
         self._sketch = Sketch(self.workers.table.device)
-        self._total = torch.zeros((), dtype=torch.float64, device=self.workers.table.device)
+        self._totals: dict[torch.device, Tensor] = {}
+        """The sum of the entries. Like the sketch, it stays on the gradients' devices until the step."""
 
-    def save(self) -> tuple[Sketch, Tensor]:
-        return self._sketch.copy(), self._total
+    def save(self) -> tuple[Sketch, dict[torch.device, Tensor]]:
+        return self._sketch.copy(), dict(self._totals)
 
-    def restore(self, saved: tuple[Sketch, Tensor]) -> None:
-        self._sketch, self._total = saved
+    def restore(self, saved: tuple[Sketch, dict[torch.device, Tensor]]) -> None:
+        self._sketch, self._totals = saved
 
     def vectors(self, step: GradientsView) -> tuple[Tensor, Tensor, Tensor]:
         """The sketches of the gradient and of all ones; and the sum and the number of the entries."""
-        ones, size, one = Sketch(self._total.device), 0.0, self._total.new_ones((), dtype=torch.float32)
+        device = self.workers.table.device
+        ones, size, one = Sketch(device), 0.0, torch.ones((), dtype=torch.float32, device=device)
         for position, (tap, param) in enumerate(zip(self.workers.taps, step._step.trained(step._selection))):
             if tap and param and tap.region.numel and position not in self.partial:
                 ones.add(one.expand(_real_shape(tap)), self._starts[position], math.sqrt(tap.share))
                 size += tap.share * math.prod(_real_shape(tap))
-        return (
-            self._sketch.vector(),
-            ones.vector(),
-            torch.stack([self._total, self._total.new_full((), size)]),
-        )
+        zero = one.new_zeros((), dtype=torch.float64)
+        total = sum((move(own, device) for own in self._totals.values()), zero)
+        return self._sketch.vector(), ones.vector(), torch.stack([total, zero + size])
 
 
 def _real_shape(tap: Tap) -> tuple[int, ...]:

@@ -1,13 +1,12 @@
 """The tensors that trackers can measure: gradients, updates, weights and optimizer state."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._kernels import blocks_of
+from .._kernels import TensorBatch, constant, move, upload
 from .._layout.params import holder_of_state
 from .._plugins.views import GradientsView
 from .._table import OptimizerGroup
@@ -26,10 +25,6 @@ class Lazy(NamedTuple):
     def at(self, index: Any) -> "Lazy":
         return self._replace(new=self.new[index], old=None if self.old is None else self.old[index])
 
-    def blocks(self, size: int) -> Iterator["Lazy"]:
-        olds = itertools.repeat(None) if self.old is None else blocks_of(self.old, size)
-        return (self._replace(new=new, old=old) for new, old in zip(blocks_of(self.new, size), olds))
-
     def resolve(self) -> Tensor:
         if self.old is None and self.scale is None:
             return self.new
@@ -37,8 +32,8 @@ class Lazy(NamedTuple):
         if self.old is not None:
             found -= self.old
             if self.decay is not None:
-                found.addcmul_(self.old, self.decay.to(found.device))
-        return found if self.scale is None else found.div_(self.scale.to(found.device))
+                found.addcmul_(self.old, move(self.decay, found.device))
+        return found if self.scale is None else found.div_(move(self.scale, found.device))
 
 
 class Source(NamedTuple):
@@ -74,31 +69,65 @@ class Sources:
                 shards = _read(view, name)
                 yield Source(name, shards, [shard is not None for shard in shards])
 
+    def stats_on_update(self, view: UpdateView) -> Iterator[tuple[str, Tensor, list[bool]]]:
+        """For each source of `on_update`, its shards' statistics and which of them exist.
+
+        One read of the old and the new weights gives those of the weights and of both kinds of update.
+        """
+        self._check.after_update(view._step.groups)
+        step, chosen, device = view._step, view._selection, view._step.table.device
+        names = [name for name in self._names if name != "grad"]
+        together: dict[str, Tensor] = {}
+        if any(name in UPDATES for name in names):
+            weights = _weights(view)
+            decays = _decays(view) if "update_no_decay" in names else None
+            tables = TensorBatch(weights, device).update_stats(_old_weights(view), decays)
+            together = dict(zip(("param", "update", "update_no_decay"), tables))
+        for name in names:
+            if name in together:
+                yield name, together[name], [shard is not None for shard in weights]
+            else:
+                shards = _weights(view) if name == "param" else step.optimizer_state(name, chosen)
+                yield name, TensorBatch(shards, device).stats(), [shard is not None for shard in shards]
+
 
 def _at(values: Tensor | None, row: int) -> Tensor | None:
     return None if values is None else values[row]
 
 
 def _read(view: UpdateView, name: str) -> list[Lazy | None]:
-    step, chosen, old = view._step, view._selection, view._old or {}
-    if name not in ("param", *UPDATES):
-        return [None if state is None else Lazy(state) for state in step.optimizer_state(name, chosen)]
-    decays: dict[int, Tensor | None] = {}  # By parameter group.
-    shards: list[Lazy | None] = []
-    for row, param in zip(chosen.rows, step.trained(chosen)):
-        held = step.groups[row]
-        if param is None or held is None:
-            shards.append(None)
-        elif name == "param":
-            shards.append(Lazy(param.weights()))
-        elif name == "update" or not step.has_gradient[row]:
-            shards.append(Lazy(param.weights(), old[row]))
-        else:
-            if id(held) not in decays:
-                decay = _decoupled_decay(held)
-                decays[id(held)] = None if decay is None else view._totals.is_applied.double() * decay
-            shards.append(Lazy(param.weights(), old[row], decays[id(held)]))
-    return shards
+    if name not in UPDATES:
+        shards = _weights(view) if name == "param" else view._step.optimizer_state(name, view._selection)
+        return [None if shard is None else Lazy(shard) for shard in shards]
+    decays = _decays(view) if name == "update_no_decay" else None
+    return [
+        None if new is None else Lazy(new, old, _at(decays, position))
+        for position, (new, old) in enumerate(zip(_weights(view), _old_weights(view)))
+    ]
+
+
+def _weights(view: UpdateView) -> list[Tensor | None]:
+    return [param.weights() if param else None for param in view._step.trained(view._selection)]
+
+
+def _old_weights(view: UpdateView) -> list[Tensor | None]:
+    return list(map((view._old or {}).get, view._selection.rows))
+
+
+def _decays(view: UpdateView) -> Tensor:
+    """For each chosen parameter, the share of its weights that this step's decoupled decay took off."""
+    step, device = view._step, view._step.table.device
+    groups = [step.groups[row] if step.has_gradient[row] else None for row in view._selection.rows]
+    distinct = {id(group): group for group in groups}
+    rates = {key: _decoupled_decay(group) if group else None for key, group in distinct.items()}
+    # A capturable optimizer's learning rate is a tensor on the device.
+    tensors = {key: rate for key, rate in rates.items() if isinstance(rate, Tensor)}
+    numbers = {key: rate or 0.0 for key, rate in rates.items() if key not in tensors}
+    parts = [move(rate, device).double().reshape(1) for rate in tensors.values()]
+    table = torch.cat([*parts, upload(list(numbers.values()), device)])
+    places = {key: place for place, key in enumerate([*tensors, *numbers])}
+    index = constant([places[id(group)] for group in groups], device, torch.int64)
+    return table[index] * view._totals.is_applied
 
 
 def _decoupled_decay(held: OptimizerGroup) -> Any:

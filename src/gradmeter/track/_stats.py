@@ -1,31 +1,30 @@
 """Simple statistics of each parameter's tensors."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._format.keys import STATS, STATS_REDUCTIONS, Globs
-from .._kernels import Column, TensorBatch, batches_of, merge_stats
-from .._plugins.views import GradientsView, StepView
-from .._reduce import Pending
+from .._kernels import Column
+from .._plugins.views import GradientsView
 from ._source_names import checked_sources
-from ._sources import Lazy, Source, Sources
+from ._sources import Sources
 from ._tracker import Tracker, ratio
 from ._views import ReportView, TrackerSetup, UpdateView
 
-_BATCH = 1 << 22  # Entries of an update that exist at one time.
 
+class _Local(NamedTuple):
+    """One source on this rank, with a last axis of parameters."""
 
-class _Asked(NamedTuple):
-    """One source's statistics on their way, each with a last axis of parameters."""
-
-    sums: Pending
-    counted: Pending
-    largest: Pending
-    smallest: Pending
+    table: Tensor
+    """A row for each `Column`."""
+    present: Any
+    """Whether there is a shard to measure."""
+    counted: Any
+    """A missing gradient is counted, as zeros. Missing optimizer state is not."""
 
 
 class Stats(Tracker):
@@ -60,59 +59,51 @@ class Stats(Tracker):
             step._gradients.stats(step._selection)
 
     def on_gradients(self, step: GradientsView) -> None:
-        self._asked: dict[str, _Asked] = {}
-        for source in self._sources.on_gradients(step):
-            table = step._gradients.stats(step._selection).T
+        self._local: dict[str, _Local] = {}
+        if "grad" in self._of:
+            chosen, table = step._selection, step._gradients.stats(step._selection).T
             if step._step.scales is not None:
-                sizes = step._step.unscaled(table[: Column.NONZERO], step._selection)
+                sizes = step._step.unscaled(table[: Column.NONZERO], chosen)
                 table = torch.cat([sizes, table[Column.NONZERO :]])
-            self._ask(step, source, table)
+            present, counted = step._step.has_gradient, step._step.is_trained
+            self._local["grad"] = _Local(table, present[chosen.host_index], counted[chosen.host_index])
 
     def on_update(self, step: UpdateView) -> None:
-        for source in self._sources.on_update(step):
-            self._ask(step, source, _local_stats(source.shards, self._numel.device).T)
+        for name, table, present in self._sources.stats_on_update(step):
+            self._local[name] = _Local(table.T, present, present)
+        # From here on all sources share one table, so that the operators do not multiply with them.
+        sources, reduce = self._local.values(), step.reduce
+        norm, total, smallest, largest, nonzero, nonfinite = torch.stack([own.table for own in sources], 1)
+        sums = torch.stack([norm.square(), total, nonzero, nonfinite], 1)
+        self._sums = [reduce.sum(table, present=own.present) for table, own in zip(sums, sources)]
+        self._counted = reduce.sum(step._step.table.flags([own.counted for own in sources]), over="ranks")
+        self._largest, self._smallest = reduce.max(largest), reduce.min(smallest)
 
     def report(self, step: ReportView) -> None:
-        norms = {}
-        for source, asked in self._asked.items():
-            counted = asked.counted.value > 0
-            keep = torch.cat([counted.any()[None], counted])
-            table = self._metrics(asked, counted)
-            norms[source] = table[0], keep
+        counted = self._counted.value > 0
+        metrics = dict(zip(self._local, zip(*self._metrics(counted))))
+        keep = dict(zip(self._local, torch.cat([counted.any(1, keepdim=True), counted], 1).double()))
+        for source in self._local:
             if source in self._of:
                 first = 1 if source == "grad" else 0  # Every step has those norms already, and over all.
-                step._log_table([f"{source}/{metric}" for metric in STATS[first:]], table[first:], keep)
+                keys = [f"{source}/{metric}" for metric in STATS[first:]]
+                step._log_table(keys, metrics[source][first:], keep[source])
         if "update" in self._of:
-            (update, keep), (weights, _) = norms["update"], norms["param"]
-            step._log_table(["update/ratio"], [ratio(update, weights)], keep)
+            ratios = ratio(metrics["update"][0], metrics["param"][0])
+            step._log_table(["update/ratio"], [ratios], keep["update"])
 
-    def _ask(self, step: StepView, source: Source, table: Tensor) -> None:
-        norm, total, smallest, largest, nonzero, nonfinite = table
-        sums, reduce = torch.stack([norm.square(), total, nonzero, nonfinite]), step.reduce
-        self._asked[source.name] = _Asked(
-            reduce.sum(sums, present=[shard is not None for shard in source.shards]),
-            reduce.sum(step._step.table.flags(source.counted), over="ranks"),
-            reduce.max(largest),
-            reduce.min(smallest),
-        )
-
-    def _metrics(self, asked: _Asked, counted: Tensor) -> list[Tensor]:
-        """Each of `STATS`, for the whole and then for each parameter."""
-        each = torch.cat([asked.sums.value, (self._numel * counted)[None]])
-        squares, total, nonzero, nonfinite, numel = torch.cat([each.sum(1, keepdim=True), each], 1)
+    def _metrics(self, counted: Tensor) -> list[Tensor]:
+        """Each of `STATS`, with a row for each source: the whole's value, and then each parameter's."""
+        sums = torch.stack([own.value for own in self._sums], 1)
+        each = torch.cat([sums, (self._numel * counted)[None]])
+        squares, total, nonzero, nonfinite, numel = _with_whole(each, torch.sum)
         zeros = numel - nonzero.round()  # With those that a sparse or missing gradient leaves out.
-        largest = torch.cat([asked.largest.value.amax()[None], asked.largest.value])
-        smallest = torch.cat([asked.smallest.value.amin()[None], asked.smallest.value])
+        largest = _with_whole(self._largest.value, torch.amax)
+        smallest = _with_whole(self._smallest.value, torch.amin)
         smallest = torch.where(largest.isnan(), math.nan, smallest.where((zeros == 0) & (numel > 0), 0.0))
-        rms, mean = ratio(squares, numel).sqrt(), ratio(total, numel)
-        return [squares.sqrt(), rms, mean, smallest, largest, ratio(zeros, numel), nonfinite.ceil()]
+        mean_square, mean, zero_fraction = ratio(torch.stack([squares, total, zeros]), numel)
+        return [squares.sqrt(), mean_square.sqrt(), mean, smallest, largest, zero_fraction, nonfinite.ceil()]
 
 
-def _local_stats(shards: Sequence[Lazy | None], device: torch.device) -> Tensor:
-    if all(shard is None or shard.old is None for shard in shards):
-        return TensorBatch([shard and shard.new for shard in shards], device).stats()
-    split = [list(shard.blocks(_BATCH)) if shard else [] for shard in shards]
-    blocks = [block for own in split for block in own]
-    batches = batches_of([block.new for block in blocks], _BATCH)
-    tables = [TensorBatch([block.resolve() for block in blocks[batch]], device).stats() for batch in batches]
-    return merge_stats(torch.cat(tables), list(map(len, split)))
+def _with_whole(values: Tensor, reduction: Callable[..., Tensor]) -> Tensor:
+    return torch.cat([reduction(values, -1, keepdim=True), values], -1)
