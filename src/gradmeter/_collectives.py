@@ -3,9 +3,10 @@
 import hashlib
 import math
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -18,13 +19,62 @@ T = TypeVar("T")
 _CPU = torch.device("cpu")
 _ALIGNMENT = 16  # Bytes of the widest dtype.
 
+_own_gpu: torch.device | None = None
+_groups_with_gpus: WeakSet[Any] = WeakSet()
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def note_own_gpu(parameters: Iterable[Tensor]) -> None:
+    """Takes this rank's GPU from its parameters, for what NCCL has to send from the host.
+
+    The current device will not do. It is GPU 0 on every rank until `set_device` is called, and NCCL hangs.
+    """
+    global _own_gpu
+    on_gpu = (parameter for parameter in parameters if is_gpu(parameter.device))
+    found = max(on_gpu, key=lambda parameter: parameter.requires_grad, default=None)
+    _own_gpu = None if found is None else found.device
+
 
 def travel_device(axis: Axis, device: torch.device) -> torch.device:
     """`device` if the group's backend can send from there, else one that it can: NCCL takes no CPU tensor."""
-    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(axis.group).split(",")]
-    if device.type in kinds:
-        return device
-    return getattr(axis.group, "bound_device_id", None) or torch.device(kinds[0])
+    return device if device.type in _backends(axis) else _default_device(axis)
+
+
+def table_device(axis: Axis, own: torch.device | None, remember: bool = False) -> torch.device:
+    """Where to keep tables that travel over `axis`, for a rank with tensors on `own`, or with none.
+
+    A group such as "cpu:gloo,cuda:nccl" picks its backend by the device, so all ranks must use one kind. They
+    agree on it here, over the CPU. With `remember`, a group that has once had a GPU is not asked again.
+    """
+    backends = _backends(axis) if axis.size > 1 else {"cpu": ""}
+    if "cpu" not in backends:
+        return own or _default_device(axis)
+    if len(set(backends.values())) == 1:
+        return own or _CPU
+    has_gpu = own is not None and is_gpu(own)
+    if not (remember and axis.group in _groups_with_gpus):
+        if not sum_over([torch.tensor(has_gpu, dtype=torch.float64, device=_CPU)], axis)[0]:
+            return own or _CPU
+        if remember:
+            _groups_with_gpus.add(axis.group)
+    return own if own and has_gpu else _default_device(axis)
+
+
+def _backends(axis: Axis) -> dict[str, str]:
+    """The group's backend for each kind of device."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(axis.group).split(","))
+
+
+def _default_device(axis: Axis) -> torch.device:
+    """This rank's GPU, or the CPU if the group sends from nothing else."""
+    kinds = [kind for kind in _backends(axis) if kind != "cpu"]
+    if not kinds:
+        return _CPU
+    known = getattr(axis.group, "bound_device_id", None) or _own_gpu
+    return known or torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
 
 
 def sum_over(tables: Sequence[Tensor], axis: Axis) -> list[Tensor]:
@@ -87,7 +137,10 @@ def exchange_tensors(
 
 
 def exchange_objects(outgoing: Mapping[int, T], axis: Axis, device: torch.device) -> dict[int, T]:
-    """Sends `outgoing[i]` to each rank i, and returns what came by its sender. It waits for the device."""
+    """Sends `outgoing[i]` to each rank i, and returns what came by its sender. It waits for the device.
+
+    NCCL's first all-to-all takes gigabytes on each GPU, so this is for where tensors have to cross anyway.
+    """
     if axis.size == 1:
         return dict(outgoing)
     packed = {
@@ -110,7 +163,8 @@ def distinct(own: T, axis: Axis) -> list[tuple[T, list[int]]]:
     if axis.size == 1:
         return [(own, [0])]
     digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=7).digest(), "little")
-    digests = torch.full((axis.size, 1), digest, device=travel_device(axis, _CPU))
+    device = travel_device(axis, _CPU)
+    digests = torch.full((axis.size, 1), digest, device=device)
     dist.all_gather(list(digests), digests[0].clone(), group=axis.group)
     holders: dict[int, list[int]] = {}
     for index, found in enumerate(digests[:, 0].tolist()):
@@ -119,7 +173,7 @@ def distinct(own: T, axis: Axis) -> list[tuple[T, list[int]]]:
     for indices in holders.values():
         box: list[Any] = [own]
         if len(holders) > 1:
-            dist.broadcast_object_list(box, axis.ranks[indices[0]], group=axis.group)
+            dist.broadcast_object_list(box, axis.ranks[indices[0]], group=axis.group, device=device)
         values.append((box[0], indices))
     return values
 

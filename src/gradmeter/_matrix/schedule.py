@@ -46,13 +46,10 @@ class Job(NamedTuple):
 def schedule(matrices: Sequence[Matrix], request: Request, ranks: int) -> list[Job]:
     bands = [_bands(matrix, ranks) for matrix in matrices]
     costs = [_cost(matrix.form, len(own)) for matrix, own in zip(matrices, bands)]
-    loads = [(0, rank) for rank in range(ranks)]
     rounds, jobs = _Rounds(), {}
-    # Largest first, each to the rank with least to do. Like matrices then share a round, and finish together.
-    for number in sorted(range(len(matrices)), key=lambda number: -costs[number]):
+    # In this order like matrices share a round, and finish together.
+    for number, owner in _deal(costs, ranks).items():
         (form, dtype), own = matrices[number], bands[number]
-        load, owner = loads[0]
-        heapq.heapreplace(loads, (load + costs[number], owner))
         summary = 8 * Summary.size(form, request, dtype.is_complex)
         is_shared = len(own) > 1
         sizes = [strip.numel * dtype.itemsize for strip in own[0]]
@@ -63,6 +60,20 @@ def schedule(matrices: Sequence[Matrix], request: Request, ranks: int) -> list[J
         summary_rounds = [rounds.take(summary, owner) for _ in own] if is_shared else []
         jobs[number] = Job(owner, own, strip_rounds, summary_rounds)
     return [jobs[number] for number in range(len(matrices))]
+
+
+def whole_owners(matrices: Sequence[Matrix], ranks: int) -> dict[int, int]:
+    """Each matrix's rank, if none is cut into bands."""
+    return _deal([_cost(matrix.form, 1) for matrix in matrices], ranks)
+
+
+def _deal(costs: Sequence[int], ranks: int) -> dict[int, int]:
+    """Each job's rank: the largest job first, and each to the rank with least to do."""
+    loads, owners = [(0, rank) for rank in range(ranks)], {}
+    for number in sorted(range(len(costs)), key=lambda number: -costs[number]):
+        load, owners[number] = loads[0]
+        heapq.heapreplace(loads, (load + costs[number], owners[number]))
+    return owners
 
 
 class _Rounds:

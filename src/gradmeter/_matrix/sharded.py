@@ -1,5 +1,6 @@
 """Measures matrices whose shards lie on many ranks, each of them once, in rounds of bounded size."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._collectives import exchange_objects, exchange_tensors, sum_over
+from .._collectives import exchange_tensors, max_over, sum_over
+from .._kernels import upload
 from .._layout.axis import Axis
 from .._layout.region import Tile
 from .metrics import Request
 from .orders import Band, get_orders
-from .schedule import Matrix, schedule
-from .summary import Summary, finish
+from .schedule import Matrix, schedule, whole_owners
+from .summary import Summary, column_count, finish
 
 Held = Mapping[Tile, Callable[[Tile], Tensor]]
 """This rank's tiles of a matrix, each with a function that reads a box given in the tile's coordinates."""
@@ -31,16 +33,50 @@ class _Round(NamedTuple):
 
 
 def measure(
-    matrices: Sequence[Matrix], held: Sequence[Held], request: Request, world: Axis, device: torch.device
+    matrices: Sequence[Matrix],
+    held: Sequence[Held],
+    request: Request,
+    world: Axis,
+    device: torch.device,
+    has_shards: bool,
 ) -> Results:
-    """The metrics and singular values of the matrices that this rank owns. What no rank holds is zeros."""
-    return _Measurement(matrices, held, request, world, device).run()
+    """The metrics and singular values of the matrices that this rank owns. What no rank holds is zeros.
+
+    Without shards, each is measured by a rank that holds it. That spares NCCL an all-to-all, whose buffers
+    take gigabytes on each GPU.
+    """
+    if has_shards or world.size == 1 or not matrices:
+        return _Measurement(matrices, held, request, world, device).run()
+    own = _own_replicas(matrices, held, world, device)
+    alone = _Measurement([matrices[n] for n in own], [held[n] for n in own], request, Axis(None), device)
+    return {own[number]: result for number, result in alone.run().items()}
 
 
-def spectra_on_first_rank(results: Results, world: Axis, device: torch.device) -> dict[int, np.ndarray]:
-    """All matrices' singular values on the rank that writes the log, and none on the others."""
-    own = {number: values for number, (_, values) in results.items()}
-    return {n: x for some in exchange_objects({0: own}, world, device).values() for n, x in some.items()}
+def gather_spectra(
+    matrices: Sequence[Matrix], results: Results, world: Axis, device: torch.device
+) -> list[Tensor]:
+    """Each matrix's singular values, on the CPU. Ranks that have not measured it add zeros to them."""
+    lengths = [column_count(matrix.form) for matrix in matrices]
+    own = [results[number][1] if number in results else np.zeros(n) for number, n in enumerate(lengths)]
+    (merged,) = sum_over([upload(np.concatenate([[], *own]), device)], world)
+    return list(merged.cpu().split(lengths))
+
+
+def _own_replicas(
+    matrices: Sequence[Matrix], held: Sequence[Held], world: Axis, device: torch.device
+) -> list[int]:
+    """The matrices for which this rank has the highest bid.
+
+    Holders outbid the others, and the rank that the schedule names outbids its like. Where that rank lacks
+    the matrix, as on another stage, a lot spreads the work evenly over those that have it.
+    """
+    bids, owners = [], whole_owners(matrices, world.size)
+    for number, tiles in enumerate(held):
+        claim = 2 * bool(tiles) + (owners[number] == world.index)
+        lot = random.Random(number * world.size + world.index).getrandbits(24)
+        bids.append(((claim << 24) + lot) * world.size + world.index)
+    (highest,) = max_over([upload(bids, device)], world)
+    return np.flatnonzero(np.array(highest.tolist()) == bids).tolist()
 
 
 class _Measurement:
@@ -75,7 +111,7 @@ class _Measurement:
         for number, job in enumerate(self._jobs):
             if job.owner == self._world.index:
                 rounds[job.last_round].finished.append(number)
-        # Rounds in which nothing moves, as all do under DDP, need not make the ranks wait for each other.
+        # Rounds in which nothing moves need not make the ranks wait for each other.
         (anywhere,) = sum_over([torch.tensor(travels, dtype=torch.float64, device=self._device)], self._world)
         results: Results = {}
         for current, does_travel in zip(rounds, anywhere.tolist()):

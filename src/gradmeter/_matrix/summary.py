@@ -28,7 +28,7 @@ class Summary:
     def __init__(self, form: Form, request: Request, device: torch.device, is_complex: bool) -> None:
         self.form, self.request = form, request
         self.data = torch.zeros(self.size(form, request, is_complex), dtype=torch.float64, device=device)
-        count = _column_count(form)
+        count = column_count(form)
         self._columns = self.data[_COLUMNS : _COLUMNS + count]
         """Each column's sum of squares; for a vector, its entries' magnitudes."""
         self.gram: Tensor | None = None
@@ -38,7 +38,7 @@ class Summary:
 
     @staticmethod
     def size(form: Form, request: Request, is_complex: bool) -> int:
-        gram_entries = _column_count(form) ** 2 if _needs_gram(form, request) else 0
+        gram_entries = column_count(form) ** 2 if _needs_gram(form, request) else 0
         return _gram_start(form) + (2 * gram_entries if is_complex else gram_entries)
 
     def add(self, rows: Tensor) -> None:
@@ -110,7 +110,7 @@ def finish(summaries: Sequence[Summary]) -> list[tuple[list[float], np.ndarray]]
     return [(evaluate(own, summary.request), own.singular_values) for own, summary in zip(facts, summaries)]
 
 
-def _column_count(form: Form) -> int:
+def column_count(form: Form) -> int:
     return form.long if form.is_diagonal else form.short
 
 
@@ -120,7 +120,7 @@ def _needs_gram(form: Form, request: Request) -> bool:
 
 def _gram_start(form: Form) -> int:
     """An even position, since a complex view needs one."""
-    count = _column_count(form)
+    count = column_count(form)
     return _COLUMNS + count + count % 2
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._backends import Request, make_backend
-from .._collectives import distinct, failing_together
+from .._collectives import distinct, failing_together, note_own_gpu
 from .._layout.axis import Group, as_axis, whole_job
-from .._layout.params import Model
+from .._layout.params import Model, chunks_of
 from ..clip._policy import Limit, Policy
 from ..log._dispatcher import Log, as_sinks
 from ..skip import NonFinite
@@ -49,6 +49,7 @@ def attach(
     """
     world = whole_job() if group is None else as_axis(group, "group")
     with failing_together(world):
+        note_own_gpu(parameter for _, chunk in chunks_of(model) for parameter in chunk.parameters())
         stages = None if pipeline is None else as_axis(pipeline, "pipeline")
         if stages and not stages.rank_set <= world.rank_set:
             raise ValueError("pipeline has ranks that are not in group")

@@ -28,6 +28,14 @@ def shard_count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+def shard_index(sharding: Sharding) -> int:
+    """Which of a tensor's shards this rank holds."""
+    index = 0
+    for axis in sharding.split_axes:
+        index = index * axis.size + axis.index
+    return index
+
+
 class Weights(NamedTuple):
     """The whole's sum is the all-reduced `factor` times a local sum, over the all-reduced `vote`."""
 
@@ -60,7 +68,7 @@ class ShardCounts:
         self._is_sharded = sharded > 0
         self.is_replicated: list[bool] = (replicas > 1.5).tolist()
         """For each parameter, whether any two ranks should hold the same values."""
-        self.has_replicas = any(self.is_replicated)
+        self.has_replicas, self.has_shards = any(self.is_replicated), bool(self._is_sharded.any())
         self.shares = upload(self._shards / self._holders.clip(min=1), self.device)
         """What a local sum is multiplied by, so that all ranks' add up to the whole's, if none is missing."""
         self.fixed_votes = upload(self._holders, self.device) if self._is_sharded.all() else None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._collectives import is_gpu, table_device
 from .._kernels import constant, upload
 from .._layout.axis import Axis
 from .._layout.orientation import Orientation
@@ -48,14 +49,15 @@ class ParamTable:
         """All of this rank's parameters, with those whose mesh leaves this rank out."""
         self.known_ids = {id(param.parameter) for param in known}
         self.names = tuple(parameter.name for parameter in parameters)
-        self._first = next(filter(None, params), None)
-        self.device = self._first.device() if self._first else torch.device("cpu")
+        self._leader = max(filter(None, params), key=_claim_to_tables, default=None)
+        self._leader_device = self._leader.device() if self._leader else None
+        self.device = table_device(world, self._leader_device)
         self.counts = ShardCounts(params, world, self.device)
         self.everything = Selection(self, range(len(parameters)))
 
     def has_moved(self) -> bool:
         """Whether the model has gone to another device since this table was made."""
-        return self._first is not None and self._first.device() != self.device
+        return self._leader is not None and self._leader.device() != self._leader_device
 
     def upload(self, values: object, dtype: torch.dtype = torch.float64) -> Tensor:
         return upload(values, self.device, dtype)
@@ -63,6 +65,12 @@ class ParamTable:
     def flags(self, values: object) -> Tensor:
         """Truth values as a float64 table, for reading only. It is uploaded once while they stay the same."""
         return constant(values, self.device)
+
+
+def _claim_to_tables(param: LocalParam) -> tuple[bool, bool, bool]:
+    """Tables belong beside the gradients, and on a GPU if any gradient is, so that no step waits for it."""
+    device = param.device()
+    return param.parameter.requires_grad, is_gpu(device), device.type != "meta"
 
 
 class Selection:

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _checks
+from .._collectives import note_own_gpu
 from .._layout import fsdp1
 from .._layout.axis import Axis, whole_job
 from .._layout.params import LocalParam
@@ -159,6 +160,7 @@ class AdaScale(Optimizer):
         if any(fsdp1.is_flattened(found) for _, found in held):
             raise ValueError("AdaScale can't see the workers' own gradients under FSDP1. Use FSDP2 or DDP.")
         params = [LocalParam.of(f"parameter {row}", None, "", found) for row, (_, found) in enumerate(held)]
+        note_own_gpu(param.parameter for param in params)
         table = agree(params, self._world, None)
         self._groups = [number for number, _ in held]
         self._hooks = SquaredNorms(WorkerGroups(table.everything, [], "AdaScale"))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._collectives import distinct, failing_together, sum_over
+from .._collectives import distinct, failing_together, note_own_gpu, sum_over
 from .._kernels import batches_of, blocks_of, move
 from .._layout import fsdp2
 from .._layout.arguments import Parameters, find_parameters
@@ -42,6 +42,7 @@ def gradient_correlation(
     world = whole_job() if group is None else as_axis(group, "group")
     with failing_together(world):
         found = find_parameters(parameters)
+        note_own_gpu(found[0])
         gradients = _own_gradients(*found)
         if world.size == 1:
             raise ValueError(

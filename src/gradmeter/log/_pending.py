@@ -2,8 +2,8 @@
 
 import itertools
 import time
+import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,11 +26,11 @@ class PendingRow:
         for position, part in enumerate(parts):
             by_device.setdefault(part.device, []).append(position)
         self._checks: dict[str, np.ndarray] = {}
-        self._events: list[tuple[int, Any]] = []
+        self._events: list[_Event] = []
         arrays: dict[int, np.ndarray] = {}
-        for device, positions in by_device.items():
+        for positions in by_device.values():
             host, event = start_copy(torch.cat([parts[position].double() for position in positions]))
-            self._events += [(device.index, event)] if event else []
+            self._events += [event] if event else []
             end = 0
             for position in positions:
                 start, end = end, end + len(parts[position])
@@ -39,10 +39,8 @@ class PendingRow:
         self.size = sum(map(len, arrays.values()))
 
     def has_arrived(self) -> bool:
-        for index, event in self._events:
-            with torch.accelerator.device_index(index):  # A sink's thread starts out on device 0.
-                if not event.query():
-                    return False
+        if not all(event.has_passed() for event in self._events):
+            return False
         self._events = []
         return True
 
@@ -82,12 +80,31 @@ class PendingRow:
         return Row(self.step, tuple(keys), joined, spectra)
 
 
-def start_copy(values: Tensor) -> tuple[np.ndarray, Any]:
+class _Event:
+    """An event that any thread may ask about, or drop.
+
+    A sink's thread starts out on GPU 0, where either would make a context of several hundred MB.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._index, self._held = device.index, [torch.Event(device)]
+        self._held[0].record(torch.accelerator.current_stream(device))
+        weakref.finalize(self, _destroy, self._held, self._index).atexit = False
+
+    def has_passed(self) -> bool:
+        with torch.accelerator.device_index(self._index):
+            return self._held[0].query()
+
+
+def _destroy(events: list[torch.Event], index: int) -> None:
+    with torch.accelerator.device_index(index):
+        events.clear()
+
+
+def start_copy(values: Tensor) -> tuple[np.ndarray, _Event | None]:
     """Host memory that will hold `values` once the event, if there is one, has passed."""
     if values.device.type == "cpu":
         return np.from_dlpack(values), None
     host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
     host.copy_(values, non_blocking=True)
-    event = torch.Event(values.device)
-    event.record(torch.accelerator.current_stream(values.device))
-    return host.numpy(), event
+    return host.numpy(), _Event(values.device)

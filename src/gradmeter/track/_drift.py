@@ -37,7 +37,9 @@ class Drift(Tracker):
             raise ValueError(f"Unknown source in of={of!r}. Drift's sources are {' and '.join(_SOURCES)}.")
 
     def setup(self, setup: TrackerSetup) -> None:
-        self._device = setup.device
+        self._device, chosen = setup.device, setup._selection
+        pairs = zip(chosen.params, chosen.counts.is_replicated)
+        self._vote = replicas.Vote(chosen.reducer(), [param if flag else None for param, flag in pairs])
         setup.declare("drift/count", "model")
         for source in self._of:
             setup.declare(f"drift/{source}")
@@ -46,24 +48,20 @@ class Drift(Tracker):
         )
 
     def on_gradients(self, step: GradientsView) -> None:
-        self._checksums: dict[tuple[str, int], Tensor] = {}
+        self._checksums: dict[tuple[int, int], Tensor] = {}
         for position in _replicated(step) if "grad" in self._of else ():
             gradient = step._gradients.shards.reduced[step._selection.rows[position]]
-            self._checksums["grad", position] = checksum(gradient, self._device)
+            self._checksums[self._of.index("grad"), position] = checksum(gradient, self._device)
 
     def on_update(self, step: UpdateView) -> None:
-        params, count = _replicated(step), len(step._selection.rows)
-        for position, param in params.items() if "param" in self._of else ():
-            self._checksums["param", position] = checksum(param.weights(), self._device)
+        for position, param in _replicated(step).items() if "param" in self._of else ():
+            self._checksums[self._of.index("param"), position] = checksum(param.weights(), self._device)
         values = torch.stack(list(self._checksums.values())).tolist() if self._checksums else []
-        by_shard = {
-            (self._of.index(source) * count + position, tuple(params[position].region.tiles)): value
-            for (source, position), value in zip(self._checksums, values)
-        }
-        self._differing, self._outvoted = replicas.compare(step.reduce, by_shard, len(self._of) * count)
+        checksums = dict(zip(self._checksums, values))
+        self._differing, self._outvoted = self._vote.compare(step.reduce, checksums, len(self._of))
 
     def report(self, step: ReportView) -> None:
-        differing, outvoted = self._differing.value.view(len(self._of), -1) > 0, self._outvoted.value > 0
+        differing, outvoted = self._differing.value > 0, self._outvoted.value > 0
         step.log("drift/count", differing.sum())
         for source, flags in zip(self._of, differing):
             step.log(f"drift/{source}", flags, keep=flags)

@@ -13,7 +13,7 @@ from .._layout.region import ShardRegion, Tile
 from .._matrix.form import Form
 from .._matrix.metrics import Request
 from .._matrix.schedule import Matrix
-from .._matrix.sharded import measure, spectra_on_first_rank
+from .._matrix.sharded import gather_spectra, measure
 from .._plugins.options import is_expert_stack
 from .._plugins.views import GradientsView, StepView
 from .._reduce import Pending
@@ -109,14 +109,14 @@ class MatrixNorms(Tracker):
                     own[number][tile] = partial(_read, part)
                 matrices += [stack.matrix] * len(own)
                 held += own
-        results = measure(matrices, held, self._request, table.world, table.device)
+        has_shards = step._selection.counts.has_shards
+        results = measure(matrices, held, self._request, table.world, table.device, has_shards)
         columns, values = np.flatnonzero(keep), np.zeros((len(self._metrics), len(keep)))
         for number, (found, _) in results.items():
             values[:, columns[number]] = found
         if self._spectrum:
-            for number, sigma in spectra_on_first_rank(results, table.world, table.device).items():
-                key = f"{source.name}/{SPECTRUM}/{self._subjects[columns[number]]}"
-                step._step.readings.spectra[key] = torch.from_numpy(sigma)
+            for column, sigma in zip(columns, gather_spectra(matrices, results, table.world, table.device)):
+                step._step.readings.spectra[f"{source.name}/{SPECTRUM}/{self._subjects[column]}"] = sigma
         return step.reduce.sum(table.upload(values), over="ranks"), torch.from_numpy(keep)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels import move
 from ..._layout.params import LocalParam, chunks_of
 from ..._patches import replaced, wrapped
 from ..._table import OptimizerGroup, ParamTable
@@ -85,9 +86,11 @@ class DeepSpeed(Backend):
         if not (partitions.is_wrapper(engine.optimizer) or engine.torch_autocast_enabled()):
             return None
         # The engine has several scalers. Scaling a 1 shows which, if any, its `backward` has applied.
+        # It is on the engine's device, since torch's scaler copies its scale to any other without waiting.
+        one = torch.ones((), dtype=torch.float64, device=engine.device, requires_grad=True)
         with torch.enable_grad(), _flag_kept(engine, "_manual_backward_expected"):
-            scale = engine.scale(table.upload(1.0).requires_grad_().clone()).detach()
-        return scale.double().expand(len(groups))
+            scale = engine.scale(one.clone()).detach()
+        return move(scale, table.device).double().expand(len(groups))
 
     def learning_rates(self) -> list[Tensor | float | None]:
         return [group.get("lr") for group in self._inner.param_groups]
