@@ -32,6 +32,7 @@ test-gpu: gpu-numpy
 
 bench-gpu: gpu-numpy
 	$(ON_GPU) -m benchmarks.gpu
+	$(ON_GPU) -m benchmarks.launches
 
 gpu-numpy:
 	@$(ON_GPU) -c "import numpy" 2>/dev/null || $(PYTHON) -m pip install --target build/gpu numpy

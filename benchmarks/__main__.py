@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ["norm", "trackers", "workers", "step", "scale", "policies", "long_run", "analysis", "findings"]
+NAMES = [
+    "norm",
+    "trackers",
+    "workers",
+    "step",
+    "scale",
+    "launches",
+    "policies",
+    "long_run",
+    "analysis",
+    "findings",
+]
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or NAMES

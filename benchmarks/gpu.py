@@ -13,19 +13,28 @@ from functools import partial
 import torch
 
 import gradmeter
+from benchmarks.common import Idle
+from gradmeter import clip, skip, track
 from gradmeter._kernels import TensorBatch
 
 
 def transformer(layers, width, hidden, vocabulary):
-    """The sizes of a transformer's parameters."""
-    block = [width * width] * 4 + [width * hidden] * 3 + [width] * 2
-    return [vocabulary * width, *block * layers, width]
+    """The shapes of a transformer's parameters."""
+    block = [(width, width)] * 4 + [(hidden, width)] * 3 + [(width,)] * 2
+    return [(vocabulary, width), *block * layers, (width,)]
 
 
 MODELS = {
     "124M": transformer(12, 768, 2048, 50257),
     "1.1B": transformer(16, 2048, 5632, 128256),
-    "1/4096 of 400B": [size // 4096 for size in transformer(126, 16384, 44032, 128256)],
+    "1/4096 of 400B": [(-(-rows // 4096), *rest) for rows, *rest in transformer(126, 16384, 44032, 128256)],
+}
+# Each meter's passes over the gradients' bytes under the Triton kernel, and its options. None has to clip.
+METERS = {
+    "a meter's step": (1, {"clip": 1e9, "skip": skip.NonFinite()}),
+    "a step with Value": (3, {"clip": clip.Value(1e9)}),
+    "a step with Unitwise": (3, {"clip": clip.Unitwise(1e9)}),
+    "a step with Stats": (5, {"track": track.Stats(every=1)}),
 }
 
 
@@ -43,15 +52,17 @@ def time_calls(call, device, repeats):
     return [statistics.median(column) for column in zip(*samples[3:])]
 
 
-def always_clipping(clip, parameters, norm):
+def always_clipping(clip_norm, parameters, norm):
     """Each call has a lower limit than the last, so that no kernel can skip its multiplication."""
     limits = (norm * 0.95**number for number in range(1, 1000))
-    return lambda: clip(parameters, next(limits))
+    return lambda: clip_norm(parameters, next(limits))
 
 
 def cases(parameters, kernels):
     """Each one's name, its passes over the gradients' bytes, and a call."""
     gradients = [parameter.grad for parameter in parameters]
+    weights, device = [parameter.detach() for parameter in parameters], gradients[0].device
+    model, optimizer = torch.nn.ParameterList(parameters), Idle(parameters)
 
     def exact_norm():
         return math.hypot(*(x.double().norm().item() for x in gradients))
@@ -63,16 +74,24 @@ def cases(parameters, kernels):
             raise RuntimeError(f"The {kernel} kernel's norm is wrong")
         yield f"{kernel} kernel: clip", 3, always_clipping(gradmeter.clip_grad_norm_, parameters, norm)
         yield f"{kernel} kernel: norm", 1, partial(gradmeter.grad_norm, parameters)
-        yield f"{kernel} kernel: statistics", 1, lambda: TensorBatch(gradients, gradients[0].device).stats()
+        yield f"{kernel} kernel: statistics", 1, lambda: TensorBatch(gradients, device).stats()
+        yield (
+            f"{kernel} kernel: update statistics",
+            2,
+            lambda: TensorBatch(weights, device).update_stats(gradients),
+        )
+        for name, (passes, options) in METERS.items():
+            with gradmeter.attach(model, optimizer, log=lambda step, row: None, **options):
+                yield f"{kernel} kernel: {name}", passes, optimizer.step
 
 
-def report(name, sizes, dtype, device, kernels, repeats):
-    parameters = [torch.empty(size, dtype=dtype, device=device, requires_grad=True) for size in sizes]
+def report(name, shapes, dtype, device, kernels, repeats):
+    parameters = [torch.nn.Parameter(torch.randn(shape, dtype=dtype, device=device)) for shape in shapes]
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter)
-    source, target = torch.zeros(2, sum(sizes), dtype=dtype, device=device)
+    source, target = torch.zeros(2, sum(map(math.prod, shapes)), dtype=dtype, device=device)
     copy_speed = 2 * source.nbytes / time_calls(partial(target.copy_, source), device, repeats)[1]
-    print(f"\n{name}: {len(sizes):,} tensors of {dtype}. A plain copy moves {copy_speed / 1e9:,.0f} GB/s.\n")
+    print(f"\n{name}: {len(shapes):,} tensors of {dtype}. A plain copy moves {copy_speed / 1e9:,.0f} GB/s.\n")
     print("| Case | Host, ms | Total, ms | Against torch's clip | Share of the copy's bandwidth |")
     print("|---|---|---|---|---|")
     peer = None
@@ -95,9 +114,9 @@ def main(on_cpu=False):
     else:
         sys.exit("torch sees no GPU.")
     has_triton = not on_cpu or os.environ.get("TRITON_INTERPRET") == "1"
-    for name, sizes in models.items():
+    for name, shapes in models.items():
         for dtype in (torch.float32, torch.bfloat16):
-            report(name, sizes, dtype, device, ["torch", "triton"][: 1 + has_triton], repeats)
+            report(name, shapes, dtype, device, ["torch", "triton"][: 1 + has_triton], repeats)
 
 
 if __name__ == "__main__":

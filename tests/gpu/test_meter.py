@@ -15,17 +15,22 @@ from tests.gpu.device import (
     needs_gpu,
     needs_triton,
     no_host_wait,
+    parameter_with,
 )
 
 POLICIES = [
     clip.Adaptive(1.1),
     clip.Fixed(1.0),
     clip.Fixed(0.5, "inf"),
+    clip.Fixed(0.5, 3),
     clip.Value(0.5),
     clip.ZClip(warmup=2, max_norm=None),
     clip.Percentile(50),
     clip.Unitwise(0.1),
 ]
+RULES = [skip.NonFinite(), skip.Outlier()]
+TRACKERS = [track.Stats(every=1), track.Noise(batch_size=1), track.Correlation(every=1)]
+WAITING_TRACKERS = [track.MatrixNorms("all", every=1, spectrum=True), track.Drift(every=1)]
 SIZES = (1, 2, math.nan, 9)
 
 
@@ -63,12 +68,32 @@ class TestTorch(Case):
         torch.testing.assert_close(weights.cpu().double(), wide, rtol=0, atol=1e-5)
 
     def test_policies_match_a_float64_run_and_never_wait(self):
-        for policy in POLICIES[: 2 if INTERPRETED else None]:
+        # The interpreter is slow, and the others launch no program that these do not.
+        for policy in (POLICIES[0], POLICIES[4], POLICIES[-1]) if INTERPRETED else POLICIES:
             with self.subTest(repr(policy)):
                 self.check(clip=policy)
 
     def test_stats_match_a_float64_run_and_never_wait(self):
         self.check(track=track.Stats(("grad", "update_no_decay", "exp_avg"), every=3))
+
+    def test_each_groups_decay_is_left_out_whether_its_rate_is_a_number_or_a_tensor(self):
+        model = torch.nn.ParameterList(parameter_with(torch.zeros(4)) for _ in range(4))
+        rates = 0.5, torch.tensor(0.25, device=DEVICE), 0.125, 0.5
+        groups = [{"params": [own], "lr": rate} for own, rate in zip(model, rates)]
+        optimizer, model[3].grad = torch.optim.AdamW(groups, weight_decay=0.5, fused=True), None
+        with gradmeter.attach(model, optimizer, track=track.Stats(("update", "update_no_decay"))) as meter:
+            with no_host_wait():
+                optimizer.step()
+            found = meter.latest()
+        assert [found[f"update/mean/{name}"] for name in range(4)] == [-0.25, -0.125, -0.0625, 0]
+        assert found["update_no_decay/max_abs"] == 0
+
+    def test_matrix_norms_match_a_float64_run(self):
+        tracker = track.MatrixNorms(["rms_to_rms", "frobenius_norm"], ("grad", "update"), every=4)
+        rows, _ = train(DEVICE, torch.float32, nullcontext, skip=skip.NonFinite(), track=tracker)
+        with forcing("torch"):
+            expected, _ = train("cpu", torch.float64, nullcontext, skip=skip.NonFinite(), track=tracker)
+        torch.testing.assert_close(rows[-1], expected[-1], rtol=1e-4, atol=1e-6)
 
     def test_a_loss_scale_is_taken_out(self):
         model, optimizer = layer()

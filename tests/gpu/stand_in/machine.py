@@ -10,8 +10,11 @@ CPU = torch.device("cpu")
 
 
 def _storage(tensor):
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
+    with torch._C.DisableTorchFunction():
+        if not tensor.is_sparse:
+            return tensor.untyped_storage()
+        with torch._C._DisableTorchDispatch():
+            return tensor._values().untyped_storage()
 
 
 def label_of(tensor):
