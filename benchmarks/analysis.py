@@ -13,6 +13,7 @@ from gradmeter._format.keys import MATRIX_METRICS, STATS
 from gradmeter._format.writer import Row, RunWriter
 
 NAMES = [f"blocks.{block}.layer{layer}.weight" for block in range(30) for layer in range(10)]
+COST = "{:.1f} s (CPU {:.1f}), {:.2f} GB"
 SOURCES = ("grad", "update", "param")
 
 
@@ -40,6 +41,38 @@ def write_run(folder, steps, tracked, batch):
     writer.close()
 
 
+LINES = {
+    "a short line": "step {step}/1000000 | loss {loss:.4f} | norm {norm:.4f} | lr 3.00e-04 | 133,950 tok/s",
+    "JSON Lines": '{{"loss": {loss:.4f}, "grad_norm": {norm:.4f}, "lr": 0.0003, "step": {step}}}',
+    "a line like Megatron's": " [2025-12-16 14:04:31] iteration {step:8}/ 1000000 | "
+    "consumed samples: {step:12} | "
+    "elapsed time per iteration (ms): 2495.3 | throughput per GPU (TFLOP/s/GPU): 126.9 | "
+    "learning rate: 1.500000E-04 | global batch size:    32 | lm loss: {loss:E} | loss scale: 1.0 | "
+    "grad norm: {norm:.3f} | number of skipped iterations:   0 | number of nan iterations:   0 |",
+}
+
+
+def write_log(path, form, lines):
+    """As noisy as a run with small batches, which gives the detectors the most to look at."""
+    random = np.random.default_rng(0)
+    losses, norms = np.exp(0.2 * random.standard_normal((2, lines)))
+    losses *= 2 + 8 / np.sqrt(1 + np.arange(lines))
+    with path.open("w") as file:
+        for step, (loss, norm) in enumerate(zip(losses.tolist(), norms.tolist()), 1):
+            print(form.format(step=step, loss=loss, norm=norm), file=file)
+
+
+def time_logs():
+    print("| Log | 100,000 lines | 1,000,000 lines |\n|---|---|---|")
+    for name, form in LINES.items():
+        costs = []
+        for lines in (100_000, 1_000_000):
+            with tempfile.TemporaryDirectory() as folder:
+                write_log(path := Path(folder, "train.log"), form, lines)
+                costs.append(COST.format(*measure("diagnose", path)))
+        print(f"| {name} | {' | '.join(costs)} |", flush=True)
+
+
 def measure(*arguments):
     """Seconds, seconds of CPU and peak gigabytes of one command, as a process of its own."""
     started = time.perf_counter()
@@ -54,6 +87,8 @@ def measure(*arguments):
 
 def main(large=False):
     print(f"gradmeter --help: {min(measure('--help')[0] for _ in range(5)):.2f} s (best of 5)\n")
+    time_logs()
+    print()
     cases = [(100_000, False, 100), (100_000, True, 100), (100_000, False, 1)]
     if large:  # It needs 3 GB of disk and a few minutes.
         cases.insert(1, (1_000_000, False, 100))
@@ -62,10 +97,7 @@ def main(large=False):
     for steps, tracked, batch in cases:
         with tempfile.TemporaryDirectory() as folder:
             write_run(Path(folder), steps, tracked, batch)
-            costs = [
-                "{:.1f} s (CPU {:.1f}), {:.2f} GB".format(*measure(command, folder))
-                for command in ("diagnose", "report")
-            ]
+            costs = [COST.format(*measure(command, folder)) for command in ("diagnose", "report")]
             size = (Path(folder) / "report.html").stat().st_size / 1e6
         trackers = "Stats, MatrixNorms" if tracked else "none"
         print(f"| {steps:,} | {trackers} | {batch} | {' | '.join(costs)} | {size:.1f} MB |", flush=True)

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from . import log as log
     from . import skip as skip
     from . import track as track
-    from ._format.run import load as load
     from ._layout.sharding import mark_replicated as mark_replicated
     from ._layout.sharding import mark_sharded as mark_sharded
     from ._matrix import matrix_norms as matrix_norms
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from ._workers.adascale import AdaScale as AdaScale
     from ._workers.correlation import gradient_correlation as gradient_correlation
     from .analysis._findings import diagnose as diagnose
+    from .analysis._load import load as load
 
 # Names load on first use, so that reading a run does not import torch.
 _HOMES = {
@@ -34,7 +34,7 @@ _HOMES = {
     "mark_replicated": "._layout.sharding",
     "attach": "._meter",
     "Meter": "._meter",
-    "load": "._format.run",
+    "load": ".analysis._load",
     "diagnose": ".analysis._findings",
 }
 _SUBMODULES = ("clip", "skip", "track", "log", "integrations")

@@ -29,7 +29,7 @@ def folder(tmp_path):
 def test_json_is_the_functions_list(cli, folder):
     findings = json.loads(cli("diagnose", folder, "--json").out)
     assert findings == gradmeter.diagnose(folder)
-    assert list(findings[0]) == ["kind", "step", "parameter", "rank", "evidence", "message"]
+    assert list(findings[0]) == ["kind", "step", "parameter", "rank", "evidence", "message", "severity"]
 
 
 def test_a_healthy_run_says_so_and_what_was_not_checked(cli, tmp_path):
@@ -40,7 +40,7 @@ def test_a_healthy_run_says_so_and_what_was_not_checked(cli, tmp_path):
 
 def test_of_many_findings_the_largest_are_printed(cli, tmp_path):
     sketch = Sketch(3000)
-    sketch.scale(slice(50, None, 50), 10)
+    sketch.scale(slice(50, None, 50), 20)
     sketch.scale(2950, 100)
     out = cli("diagnose", sketch.write(tmp_path)).out
     assert out.count("spike  Step") == 40

@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from gradmeter._format.writer import Row, RunWriter
 
+from .logs import write_series
 from .runs import LAYER, NAMES, Sketch, eventful
 
 
@@ -143,14 +144,14 @@ def test_thinning_hides_no_spike(open_report, tmp_path):
     # None of these is a finding, so nothing but the thinning itself keeps them.
     sketch.scale(12_345, 2.5)
     sketch.scale(20_001, 0.01)
-    sketch["loss"][777] = 50
+    sketch["loss"][777] = 0.01
     sketch["workers/norm/rank:10"][29_999] *= 2.2
     report = open_report(sketch.write(tmp_path / "run", batch=7000))
     expect(report.page.locator(".finding")).to_have_count(0)
     norm = report.trace("norm", "gradient norm")
     assert len(norm) < 3100
     assert (max(norm, key=norm.get), min(norm, key=norm.get)) == (12_345, 20_001)
-    assert report.trace("loss", "loss")[777] == 50
+    assert report.trace("loss", "loss")[777] == pytest.approx(0.01)
     _, (start, end) = report.hottest()
     assert start < 12_345 < end
     assert (end - start) / 30_000 * report.area("heat")["width"] > 2
@@ -196,6 +197,23 @@ def test_one_bare_step_says_which_trackers_would_fill_the_page(open_report, tmp_
     page = open_report(tmp_path / "run").page
     expect(page.locator("#workers")).to_contain_text("gradmeter.track.Noise")
     expect(page.locator("#layer")).to_contain_text("MatrixNorms(spectrum=True)")
+
+
+def test_a_log_gets_a_verdict_with_its_notes_folded_away(browser, cli, tmp_path):
+    sketch = Sketch()
+    sketch["loss"][200:] += 9
+    sketch.scale(100, np.inf)
+    cli("report", write_series(tmp_path / "log.csv", loss=sketch["loss"][1:], grad_norm=sketch.norm()[1:]))
+    with browser.new_page(offline=True) as page:
+        page.goto((tmp_path / "log.html").as_uri())
+        expect(page.locator("#verdict")).to_have_text("Failure: diverged from step 200 and did not recover")
+        expect(page.locator("#findings")).to_contain_text(
+            "Not checked for zero_lr: no learning rate in this log"
+        )
+        expect(page.locator(".nonfinite")).to_be_hidden()
+        page.click("#notes summary")
+        page.get_by_text("Show step 100").click()
+        expect(page.locator("#range")).to_contain_text("Steps 60 to 14")
 
 
 def test_the_report_goes_into_the_run_folder_by_default(cli, tmp_path):

@@ -101,7 +101,22 @@ def test_steps_with_no_learning_rate_lose_no_updates(diagnose):
     sketch = Sketch(dtype="bfloat16")
     sketch.add("lr/0", 1e-3)[200:] = 0
     sketch.add_layers("update/zero_fraction", (np.arange(301) >= 200).astype(float), noise=0)
-    assert diagnose(sketch) == []
+    assert places(diagnose(sketch)) == [("zero_lr", 200, None, None)]
+
+
+def test_weights_that_stop_moving_though_they_have_gradients(diagnose):
+    sketch = Sketch()
+    sketch.add_layers("update/ratio", 1e-3 * (np.arange(301) < 150))
+    (found,) = diagnose(sketch)
+    assert (found["kind"], found["step"], found["evidence"]["tensors"]) == ("update_ratio", 150, 4)
+    assert "did not move at all" in found["message"]
+
+
+def test_a_message_gives_the_figure_that_broke_the_rule(diagnose):
+    sketch = Sketch()
+    sketch.add_layers("update/ratio", 0.09, noise=0)
+    sketch[f"update/ratio/{LAYER}"][:] = 0.11
+    assert "moved by 0.11 of its size a step, where about 0.001 is usual" in diagnose(sketch)[0]["message"]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +140,16 @@ def test_stable_rank_may_fall_gradually(diagnose):
     sketch = Sketch()
     sketch.add_layers("param/stable_rank", 1.8 + 30 * np.exp(-np.arange(301) / 20), every=50)
     assert diagnose(sketch) == []
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_one_direction_may_come_to_dominate_the_output_layer(diagnose, cut):
+    sketch = Sketch(names=[*NAMES, "head.weight"])
+    for metric, last in (("stable_rank", 1.05), ("effective_rank", 10)):
+        sketch.add_layers(f"param/{metric}", 40, every=20)
+        sketch[f"param/{metric}/head.weight"][:] = np.geomspace(40, last, 301)
+        sketch[f"param/{metric}/head.weight"][200:] /= 5 if cut else 1
+    assert places(diagnose(sketch)) == [("rank_collapse", 200, "head.weight", None)] * cut
 
 
 def test_one_expert_can_collapse(diagnose):

@@ -127,8 +127,8 @@ def test_a_nan_is_traced_to_the_layer_nearest_the_output_and_to_its_rank(diagnos
         sketch[key][120] = np.nan
     for series in sketch.series.values():
         series[121:] = np.nan
-    (found,) = diagnose(sketch)
-    assert places([found]) == [("nonfinite", 120, LAYER, 3)]
+    found, diverged = diagnose(sketch)
+    assert places([found, diverged]) == [("nonfinite", 120, LAYER, 3), ("diverged", 121, None, None)]
     assert found["evidence"]["steps"] == 181
     assert "has not recovered" in found["message"]
 

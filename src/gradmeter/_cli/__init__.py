@@ -4,20 +4,36 @@ import io
 import json
 import sys
 import warnings
+from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from .. import __version__
 from .._printable import printable
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, finished or still growing.")]
+if TYPE_CHECKING:
+    from ..analysis._recording import Recording
+
+_RUN_HELP = (
+    "A run folder; a trainer_state.json, TensorBoard, CSV, JSON Lines or text log; or a folder with one."
+)
+RunPath = Annotated[Path, typer.Argument(metavar="PATH", help=_RUN_HELP)]
+Step = Annotated[str | None, typer.Option(metavar="FIELD", help="The log's field that counts steps.")]
+Loss = Annotated[str | None, typer.Option(metavar="FIELD", help="The log's field with the training loss.")]
+Norm = Annotated[str | None, typer.Option(metavar="FIELD", help="The log's field with the gradient norm.")]
+
+
+class FailOn(str, Enum):
+    failure = "failure"
+    warning = "warning"
+
 
 _MOST_FINDINGS = 40
 
 app = typer.Typer(
-    help="Explain a training run from the folder that gradmeter.attach(..., log=DIR) wrote.",
+    help="Explain a training run, from the folder that gradmeter.attach wrote or from another tool's log.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -43,73 +59,97 @@ def _options(
 
 @app.command()
 def diagnose(
-    folder: Folder,
+    path: RunPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of all findings.")] = False,
+    notes: Annotated[bool, typer.Option("--notes", help="Also print the notes on ordinary things.")] = False,
+    fail_on: Annotated[FailOn | None, typer.Option(help="Exit with 1 if a finding is this bad.")] = None,
+    step: Step = None,
+    loss: Loss = None,
+    norm: Norm = None,
 ) -> None:
     """Say what went wrong: at which step, in which layer, on which worker."""
     from ..analysis._findings import examine
-    from ..analysis._recording import open_run
     from . import terminal
 
-    recording = open_run(folder)
-    findings = examine(recording)
+    (recording,) = _open([path], step, loss, norm)
+    diagnosis = examine(recording)
     if as_json:
-        print(json.dumps(findings, indent=2))
+        terminal.print_remarks(recording)
+        print(json.dumps(diagnosis.findings(), indent=2))
     else:
-        terminal.print_findings(recording, findings, _MOST_FINDINGS)
+        terminal.print_diagnosis(recording, diagnosis, _MOST_FINDINGS, notes)
+    if fail_on and any(found["severity"] in ("failure", fail_on.value) for found in diagnosis.findings()):
+        raise typer.Exit(1)
 
 
 @app.command()
 def report(
-    folder: Folder,
+    path: RunPath,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Where to write it.  [default: DIR/report.html]"),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Where to write it.  [default: PATH/report.html, or beside a log]",
+        ),
     ] = None,
+    step: Step = None,
+    loss: Loss = None,
+    norm: Norm = None,
 ) -> None:
     """Write the findings and plots as one HTML file that works offline."""
-    from ..analysis._recording import open_run
     from ..analysis._report import write_report
+    from . import terminal
 
-    path, _ = write_report(open_run(folder), output)
-    if path.is_file():
-        print(printable(str(path)))
+    (recording,) = _open([path], step, loss, norm)
+    written, _ = write_report(recording, output)
+    terminal.print_remarks(recording)
+    if written.is_file():
+        print(printable(str(written)))
 
 
 @app.command()
 def compare(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The run folder to trust.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The run folder to check.")],
+    a: Annotated[Path, typer.Argument(metavar="A", help="The run folder or log to trust.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The run folder or log to check.")],
     tolerance: Annotated[
         float, typer.Option(metavar="REL", help="The relative difference that counts; try 0.02 for bf16.")
     ] = 1e-4,
+    step: Step = None,
+    loss: Loss = None,
+    norm: Norm = None,
 ) -> None:
     """Find the first step and the parameters at which two runs part.
 
     Exits with 0 if the gradients agree, and 1 if they part.
     """
     from ..analysis import _compare
-    from ..analysis._recording import open_run
     from .compare import print_comparison
 
-    runs = open_run(a), open_run(b)
-    result = _compare.compare(*runs, tolerance)
-    print_comparison(*runs, result)
+    first, second = _open([a, b], step, loss, norm)
+    result = _compare.compare(first, second, tolerance)
+    print_comparison(first, second, result)
     raise typer.Exit(1 if result.parted else 0)
 
 
 @app.command()
 def show(
-    folder: Folder,
+    path: RunPath,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing new steps and findings, until Ctrl-C.")
     ] = False,
+    step: Step = None,
+    loss: Loss = None,
+    norm: Norm = None,
 ) -> None:
     """Show a run's curves, largest gradients and findings in the terminal."""
+    from ..analysis._load import open_readers
+    from ..analysis._logs.fields import Wanted
     from .show import show
 
     try:
-        show(folder, follow)
+        show(open_readers([path], Wanted(step, loss, norm))[0], follow)
     except KeyboardInterrupt:
         if not follow:
             raise
@@ -117,14 +157,20 @@ def show(
 
 @app.command()
 def export(
-    folder: Folder,
+    path: RunPath,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Ends in .parquet, .csv or .jsonl.")],
+    step: Step = None,
+    loss: Loss = None,
+    norm: Norm = None,
 ) -> None:
     """Write rows of step, key and value as Parquet, CSV or JSON Lines."""
+    from ..analysis._catalog import counted
     from ..analysis._export import export
-    from ..analysis._recording import counted, open_run
+    from . import terminal
 
-    print(printable(f"Wrote {counted(export(open_run(folder), file), 'row')} to {file}"))
+    (recording,) = _open([path], step, loss, norm)
+    print(printable(f"Wrote {counted(export(recording, file), 'row')} to {file}"))
+    terminal.print_remarks(recording)
 
 
 @app.command()
@@ -141,10 +187,18 @@ def demo(
     from . import terminal
 
     recording = open_run(run_demo(steps=steps, output=output, text=text, workers=workers))
-    path, findings = write_report(recording, None)
+    path, diagnosis = write_report(recording, None)
     print()
-    terminal.print_findings(recording, findings, _MOST_FINDINGS)
+    terminal.print_diagnosis(recording, diagnosis, _MOST_FINDINGS)
     terminal.say(f"The report is at {path}")
+
+
+def _open(paths: list[Path], step: str | None, loss: str | None, norm: str | None) -> list["Recording"]:
+    from ..analysis._load import open_readers
+    from ..analysis._logs.fields import Wanted
+    from ..analysis._recording import Recording
+
+    return [Recording(reader) for reader in open_readers(paths, Wanted(step, loss, norm))]
 
 
 def main() -> None:

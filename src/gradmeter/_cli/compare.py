@@ -2,18 +2,22 @@
 
 import math
 
+from ..analysis._catalog import LOSS, NORM, counted
 from ..analysis._compare import WHOLE, Comparison, Difference
 from ..analysis._findings.finding import listed
-from ..analysis._recording import Recording, counted
+from ..analysis._recording import Recording
 from . import terminal
 from .terminal import plain, say
 
 _ROWS = 12
+_WHOLE = {NORM: "the whole norm", LOSS: "the loss"}
 
 
 def print_comparison(a: Recording, b: Recording, result: Comparison) -> None:
     for letter, recording in (("A", a), ("B", b)):
         say(f"{letter}: {recording.reader.path} ({recording.summary()})", "dim")
+        for remark in recording.reader.remarks:
+            say(f"   {remark}", "dim")
     for letter, names in (("A", result.only_a), ("B", result.only_b)):
         if names:
             say(f"Only in {letter}, and not compared: {listed(names)}.", "yellow")
@@ -21,7 +25,9 @@ def print_comparison(a: Recording, b: Recording, result: Comparison) -> None:
         _print_parting(a, b, result)
     else:
         what = (
-            f"the norms of {counted(len(result.shared), 'parameter')}" if result.shared else "the whole norm"
+            f"the norms of {counted(len(result.shared), 'parameter')}"
+            if result.shared
+            else _WHOLE[result.key]
         )
         say(f"The runs agree within {result.tolerance:g} over {counted(result.steps, 'step')}.", "bold green")
         say(f"The largest relative difference in {what} is {result.largest:.2g}.")
@@ -32,13 +38,18 @@ def print_comparison(a: Recording, b: Recording, result: Comparison) -> None:
 
 def _print_parting(a: Recording, b: Recording, result: Comparison) -> None:
     layers = [difference for difference in result.parted if difference.name != WHOLE]
-    where = f"{len(layers):,} of {counted(len(result.shared), 'parameter')}" if layers else "the whole norm"
+    where = f"{len(layers):,} of {counted(len(result.shared), 'parameter')}" if layers else _WHOLE[result.key]
     say(f"The runs part at step {result.parted[0].step}, in {where}.", "bold red")
     if result.steps:
         say(f"They agree within {result.tolerance:g} for {counted(result.steps, 'step')} before it.")
-    say(_cause(a, b, result, layers))
+    has_layers = result.shared or result.only_a or result.only_b
+    say(
+        _cause(a, b, result, layers)
+        if has_layers
+        else "Check the initial weights, the data order and the settings."
+    )
     shown = set(sorted(layers, key=_size, reverse=True)[:_ROWS])
-    table = terminal.columns("gradient norm", "A", "B", "B / A")
+    table = terminal.columns("gradient norm" if result.key == NORM else "loss", "A", "B", "B / A")
     for row in result.parted:
         if row.name == WHOLE or row in shown:
             norms = (f"{norm:.6g}" if norm < math.inf else "not finite" for norm in (row.a, row.b))

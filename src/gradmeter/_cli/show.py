@@ -2,18 +2,17 @@
 
 import time
 from collections import deque
-from pathlib import Path
 
 import numpy as np
 from rich.table import Table as Grid
 
-from .._format.reader import RunReader
+from .._format.reader import Reader
 from ..analysis._bins import Bins
-from ..analysis._findings import examine
-from ..analysis._findings.finding import Finding
+from ..analysis._catalog import LAYER_NORMS, NORM, counted
+from ..analysis._findings.diagnosis import Diagnosis, News
 from ..analysis._findings.stretches import median
-from ..analysis._recording import LAYER_NORMS, NORM, Recording, counted
-from ..analysis._tables import Block, Table, join
+from ..analysis._recording import Recording
+from ..analysis._tables import Table, join
 from . import terminal
 from .terminal import number, plain, say
 
@@ -25,24 +24,38 @@ _POLL_SECONDS = 1.0
 
 
 class Glance:
-    """Each curve's outline and last values, and the findings, from one pass."""
+    """Each curve's outline and last values, and the findings. It reads each step once."""
 
-    def __init__(self, recording: Recording, width: int) -> None:
-        self.recording = recording
-        curves = [key for key in _CURVES if key in recording]
+    def __init__(self, reader: Reader, width: int) -> None:
+        self.recording = Recording(reader)
+        self.diagnosis = Diagnosis(self.recording)
         # The extreme of each bin, so that no spike is lost. For the clip factor that is the lowest.
         self._outlines = {
-            k: Bins(recording, width, np.fmin if k == "clip/factor" else np.fmax) for k in curves
+            key: Bins(width, np.fmin if key == "clip/factor" else np.fmax, self.recording.span)
+            for key in _CURVES
         }
-        self._recent: dict[str, deque[Table]] = {key: deque(maxlen=_RECENT) for key in [*curves, LAYER_NORMS]}
-        self.findings = examine(recording, self._recent, [self._add])
+        self._recent: dict[str, deque[Table]] = {
+            key: deque(maxlen=_RECENT) for key in (*_CURVES, LAYER_NORMS)
+        }
+        self._read(first=0)
 
-    def _add(self, block: Block) -> None:
-        for key, outline in self._outlines.items():
-            outline.add(block[key])
-        for key, parts in self._recent.items():
-            if count := len(block[key].steps):
-                parts.append(block[key].select(np.arange(count)[-_RECENT:]))
+    def catch_up(self) -> None:
+        first = self.recording.last_step + 1
+        self.recording.catch_up()
+        self._read(first)
+
+    def _read(self, first: int) -> None:
+        for block in self.recording.blocks([*self.diagnosis.families, *self._recent], first=first):
+            new = {
+                family: table.select(slice(table.steps.searchsorted(first), None))
+                for family, table in block.items()
+            }
+            self.diagnosis.add(new)
+            for key, outline in self._outlines.items():
+                outline.add(new[key])
+            for key, parts in self._recent.items():
+                if len(new[key].steps):
+                    parts.append(new[key].last(_RECENT))
 
     def _last(self, key: str) -> np.ndarray:
         return join(self._recent[key]).values[:, -_RECENT:]
@@ -60,7 +73,7 @@ class Glance:
         out.print(curves, "", sep="\n")
         if self._recent[LAYER_NORMS]:
             out.print(self._largest_layers(), "", sep="\n")
-        terminal.print_findings(self.recording, self.findings, _FINDINGS)
+        terminal.print_diagnosis(self.recording, self.diagnosis, _FINDINGS)
 
     def print_last_step(self) -> None:
         values = (f"{key} {number(self._last(key)[0, -1])}" for key in self._outlines if self._recent[key])
@@ -92,35 +105,35 @@ def sparkline(values: np.ndarray, ascii_only: bool) -> str:
     return "".join(bars[height] if good else "!" for height, good in zip(heights, finite))
 
 
-def show(folder: Path, follow: bool) -> None:
-    reader = RunReader(folder)
+def show(reader: Reader, follow: bool) -> None:
     if follow and reader.step_range() is None:
         say("Waiting for the first step.", "dim")
         _wait_for_change(reader, None)
     width = min(max(terminal.console().width - 36, 10), 80)
-    glance = Glance(Recording(reader), width)
+    glance = Glance(reader, width)
     glance.print()
-    told = set(map(_identity, glance.findings))
+    news = News()
+    news.among(glance.diagnosis.findings())
     while follow:
-        _wait_for_change(reader, (glance.recording.first_step, glance.recording.last_step))
-        started = time.process_time()
-        glance = Glance(Recording(reader), width)
+        started, remarks = time.process_time(), reader.remarks
+        _wait_for_change(reader, glance.recording.span)
+        span = reader.step_range()
+        if reader.remarks == remarks and span and span[1] > glance.recording.last_step:
+            glance.catch_up()
+        else:  # Steps that the detectors have seen were replaced.
+            glance = Glance(reader, width)
+            for remark in reader.remarks:
+                if remark not in remarks:
+                    say(remark)
         glance.print_last_step()
-        for finding in glance.findings:
-            if _identity(finding) not in told:
-                told.add(_identity(finding))
+        for finding in news.among(glance.diagnosis.findings()):
+            if finding["severity"] != "note":
                 terminal.print_finding(finding)
-        # A long run takes seconds to read, and the training job may share this machine.
+        # The training job may share this machine.
         time.sleep(4 * (time.process_time() - started))
 
 
-def _wait_for_change(reader: RunReader, known: tuple[int, int] | None) -> None:
+def _wait_for_change(reader: Reader, known: tuple[int, int] | None) -> None:
     while reader.step_range() in (known, None):
         time.sleep(_POLL_SECONDS)
         reader.refresh()
-
-
-def _identity(finding: Finding) -> tuple[object, ...]:
-    """The estimated start of a slow fault moves as the run grows, and it is still the same fault."""
-    sudden = finding["kind"] in ("spike", "nonfinite", "drift", "skipping")
-    return finding["kind"], finding["step"] if sudden else (finding["parameter"], finding["rank"])

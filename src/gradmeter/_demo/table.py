@@ -7,11 +7,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from .._format.run import load
+from .._format.reader import RunReader
+from .._format.run import Run
 
 
 def print_layers(folder: Path) -> None:
-    run, console = load(folder), Console(highlight=False)
+    run, console = Run(RunReader(folder)), Console(highlight=False)
     steps, losses = run.series("loss")
     console.print(f"\nThe loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {steps[-1]} steps.")
     table = Table(Column("Layer", no_wrap=True), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

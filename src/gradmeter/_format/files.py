@@ -22,10 +22,15 @@ def launch_path(folder: Path, number: int) -> Path:
     return folder / f"launch-{number:06d}.arrows"
 
 
+def launch_number(path: Path) -> int | None:
+    match = re.fullmatch(r"launch-(\d+)\.arrows", path.name)
+    return int(match[1]) if match else None
+
+
 def launch_paths(folder: Path) -> dict[int, Path]:
     """The launches' files by number, earliest first."""
-    found = (re.fullmatch(r"launch-(\d+)\.arrows", path.name) for path in folder.iterdir())
-    return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+    numbered = ((launch_number(path), path) for path in folder.iterdir())
+    return dict(sorted((number, path) for number, path in numbered if number is not None))
 
 
 def require_known_version(version: int, path: Path) -> None:

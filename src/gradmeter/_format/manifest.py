@@ -11,22 +11,23 @@ from . import files
 def read_manifest(folder: Path) -> files.Description | None:
     """The contents of `run.json`, or None if it is lost but the launches, which repeat it, are there."""
     path = folder / files.MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        manifest = None
-    if (
-        isinstance(manifest, dict)
-        and manifest.get("format") == "gradmeter"
-        and isinstance(manifest.get("version"), int)
-    ):
+    if (manifest := _parse(path)) is not None:
         files.require_known_version(manifest["version"], path)
         return manifest
     if files.launch_paths(folder):
         warnings.warn(f"{path} is missing or damaged. The copy in the launch files was read.", stacklevel=2)
         return None
-    reason = f"its {files.MANIFEST} is not gradmeter's" if path.exists() else f"it has no {files.MANIFEST}"
-    raise files.RunFolderError(f"{folder} is not a gradmeter run folder: {reason}")
+    raise files.RunFolderError(not_a_run_folder(folder))
+
+
+def is_gradmeters(path: Path) -> bool:
+    return _parse(path) is not None
+
+
+def not_a_run_folder(folder: Path) -> str:
+    exists = (folder / files.MANIFEST).exists()
+    reason = f"its {files.MANIFEST} is not gradmeter's" if exists else f"it has no {files.MANIFEST}"
+    return f"{folder} is not a gradmeter run folder: {reason}"
 
 
 def ensure_manifest(folder: Path, description: files.Description) -> None:
@@ -41,3 +42,12 @@ def ensure_manifest(folder: Path, description: files.Description) -> None:
         draft.replace(folder / files.MANIFEST)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _parse(path: Path) -> files.Description | None:
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    is_ours = isinstance(manifest, dict) and manifest.get("format") == "gradmeter"
+    return manifest if is_ours and isinstance(manifest.get("version"), int) else None

@@ -1,25 +1,48 @@
 """Reads a run folder: its launches, joined into one history."""
 
-import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
-from . import files
 from .batch import Batch
+from .files import Description, launch_paths
 from .launch import Cache, Extent, Launch
 from .manifest import read_manifest
+
+
+class Reader(Protocol):
+    """A run's numbers, from a run folder or from another tool's log."""
+
+    path: Path
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def files(self) -> list[Path]: ...
+
+    @property
+    def remarks(self) -> list[str]:
+        """Sentences on how the run was read, for the commands to print."""
+
+    def refresh(self) -> None: ...
+
+    def step_range(self) -> tuple[int, int] | None: ...
+
+    def keys(self) -> list[str]: ...
+
+    def batches(
+        self, wanted: Callable[[tuple[str, ...]], bool] | None = None, first: int = 0, last: int = sys.maxsize
+    ) -> Iterator[Batch]: ...
 
 
 class RunReader:
     """Streams a run in step order, in bounded memory. `path` is a run folder or one launch's file."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
-        if not self.path.exists():
-            raise FileNotFoundError(f"There is no run folder at {self.path}")
-        if self.path.is_file() and self.path not in files.launch_paths(self.path.parent).values():
-            raise files.RunFolderError(f"{self.path} is a file, not a gradmeter run folder")
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._manifest = read_manifest(self.path) if self.path.is_dir() else None
         self._launches: dict[Path, Launch] = {}
         self._cache = Cache()
@@ -27,16 +50,35 @@ class RunReader:
 
     def refresh(self) -> None:
         """Takes in what has been written since the last call."""
-        paths = files.launch_paths(self.path).values() if self.path.is_dir() else [self.path]
+        paths = launch_paths(self.path).values() if self.path.is_dir() else [self.path]
         self._launches = {path: self._launches.get(path) or Launch(path, self._cache) for path in paths}
         for launch in self._launches.values():
             launch.refresh()
 
     @property
-    def description(self) -> files.Description:
+    def description(self) -> Description:
         """The newest description of the run: parameters, ranks and options."""
         known = [launch.description for launch in self._launches.values() if launch.description]
         return known[-1] if known else self._manifest or {}
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self._launches)
+
+    @property
+    def remarks(self) -> list[str]:
+        """Says which steps a later launch has put out of sight, and how to see them."""
+        remarks = []
+        for launch, end in self._ends():
+            if launch.extents and (last := launch.extents[-1].last_step) >= end:
+                first = max(end, launch.extents[0].first_step)
+                steps = f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
+                remarks.append(
+                    f"{steps} of an earlier launch {'was' if first == last else 'were'} replaced by a "
+                    "later one. "
+                    f"To see why, run: gradmeter diagnose {shlex.quote(str(launch.path))}"
+                )
+        return remarks
 
     def step_range(self) -> tuple[int, int] | None:
         """The first and last step, or None before any is written."""
@@ -77,8 +119,11 @@ class RunReader:
 
     def _visible(self) -> Iterator[tuple[Launch, Extent, int]]:
         """Each batch that counts, with the step from which a later launch replaces it."""
+        for launch, end in self._ends():
+            yield from ((launch, extent, end) for extent in launch.extents if extent.first_step < end)
+
+    def _ends(self) -> Iterator[tuple[Launch, int]]:
         launches = list(self._launches.values())
         for number, launch in enumerate(launches):
             starts = (later.first_step for later in launches[number + 1 :] if later.first_step is not None)
-            end = min(starts, default=sys.maxsize)
-            yield from ((launch, extent, end) for extent in launch.extents if extent.first_step < end)
+            yield launch, min(starts, default=sys.maxsize)

@@ -1,24 +1,23 @@
-"""`gradmeter.load` and the run that it returns."""
+"""The run that `gradmeter.load` returns."""
 
 import difflib
 import itertools
-import os
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from .keys import SPECTRUM, Globs, as_globs, is_spectrum, matches
-from .reader import RunReader
+from .reader import Reader
 
 LONG_SCHEMA = pa.schema([("step", pa.int64()), ("key", pa.string()), ("value", pa.float64())])
 
 
 class Run:
-    """A run folder's numbers. Every call sees what has been written up to that moment."""
+    """A run's numbers. Every call sees what has been written up to that moment."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._reader = RunReader(folder)
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
 
     def __repr__(self) -> str:
         return f"Run({str(self._reader.path)!r})"
@@ -64,16 +63,11 @@ class Run:
         return np.concatenate(steps), np.concatenate(values)
 
 
-def load(folder: str | os.PathLike[str]) -> Run:
-    """Opens a run folder, finished or still growing. Given one launch's file, reads that launch alone."""
-    return Run(folder)
-
-
-def scalar_keys(reader: RunReader) -> list[str]:
+def scalar_keys(reader: Reader) -> list[str]:
     return list(itertools.filterfalse(is_spectrum, reader.keys()))
 
 
-def long_batches(reader: RunReader, keys: Globs | None = None) -> Iterator[pa.RecordBatch]:
+def long_batches(reader: Reader, keys: Globs | None = None) -> Iterator[pa.RecordBatch]:
     """The run as batches of `LONG_SCHEMA`, for readers that can't hold all of it."""
     globs = as_globs(keys, "keys")
     chosen = (key for key in scalar_keys(reader) if keys is None or matches(key, globs))

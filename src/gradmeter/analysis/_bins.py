@@ -2,33 +2,54 @@
 
 import numpy as np
 
-from ._recording import Recording
-from ._tables import Table, join
+from ._tables import Table, padded
 
 
 class Bins:
-    """Reduces the columns that fall in each of about `count` bins. The run's first step has its own."""
+    """Reduces the columns that fall in each bin. The first step has a bin of its own.
 
-    def __init__(self, recording: Recording, count: int, reduce: np.ufunc) -> None:
-        self._first = recording.first_step
-        self._width = max(1, -(-(recording.last_step - self._first) // count))
-        self._reduce = reduce
+    Bins double in width whenever more than `count` are in use. If the `span` of steps is known, they start
+    wide enough for it.
+    """
+
+    def __init__(self, count: int, reduce: np.ufunc, span: tuple[int, int] | None = None) -> None:
+        self._count, self._reduce = count, reduce
+        self._first = span[0] if span else None
+        self._width = max(1, -((span[0] - span[1]) // count)) if span else 1
         self._parts: list[Table] = []
+        self._used = 0
 
     def add(self, table: Table) -> None:
         if not len(table.steps):
             return
-        reduced = self._reduced(table)
-        if self._parts and self._bins(self._parts[-1].steps[-1]) == self._bins(table.steps[0]):
+        if self._first is None:
+            self._first = int(table.steps[0])
+        if self._parts and len(table.values) > len(self._parts[0].values):
+            nothing = np.nan if self._reduce.identity is None else self._reduce.identity
+            self._parts = [
+                Table(own.steps, padded(own.values, len(table.values), nothing)) for own in self._parts
+            ]
+        self._append(self._reduced(table))
+        while self._used > self._count + 1:
+            self._width *= 2
+            whole, self._parts, self._used = self._joined(), [], 0
+            self._append(self._reduced(whole))
+
+    def table(self) -> Table | None:
+        """A column for each bin that has a measurement, under the step of its first."""
+        return self._joined() if self._parts else None
+
+    def _append(self, reduced: Table) -> None:
+        if self._parts and self._bins(self._parts[-1].steps[-1]) == self._bins(reduced.steps[0]):
             last = self._parts[-1].values[:, -1]
             self._reduce(last, reduced.values[:, 0], out=last)
             reduced = reduced.select(slice(1, None))
         if len(reduced.steps):
             self._parts.append(reduced)
+            self._used += len(reduced.steps)
 
-    def table(self) -> Table | None:
-        """A column for each bin that has a measurement, under the step of its first."""
-        return join(self._parts) if self._parts else None
+    def _joined(self) -> Table:
+        return Table(*(np.concatenate(arrays, axis=-1) for arrays in zip(*self._parts)))
 
     def _bins(self, steps: np.ndarray) -> np.ndarray:
         return -((self._first - steps) // self._width)
@@ -41,8 +62,8 @@ class Bins:
 class Means:
     """Means over bins, of the values that are finite."""
 
-    def __init__(self, recording: Recording, count: int) -> None:
-        self._sums, self._counts = Bins(recording, count, np.add), Bins(recording, count, np.add)
+    def __init__(self, count: int) -> None:
+        self._sums, self._counts = Bins(count, np.add), Bins(count, np.add)
 
     def add(self, table: Table) -> None:
         finite = np.isfinite(table.values)

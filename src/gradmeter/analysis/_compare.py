@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._recording import LAYER_NORMS, NORM, Recording
+from ._catalog import LAYER_NORMS, LOSS, NORM
+from ._recording import Recording
 from ._tables import Table
 
 WHOLE = "(whole model)"
@@ -30,6 +31,8 @@ class Difference(NamedTuple):
 @dataclass
 class Comparison:
     tolerance: float
+    key: str
+    """What stands for the whole model: the norm, or the loss if a log has no norm."""
     shared: list[str]
     only_a: list[str]
     only_b: list[str]
@@ -50,19 +53,22 @@ class Comparison:
 def compare(a: Recording, b: Recording, tolerance: float) -> Comparison:
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"The tolerance is a relative difference such as 1e-4; got {tolerance}")
-    for recording in (a, b):
-        if NORM not in recording:
-            raise ValueError(f"{recording.reader.path} has no {NORM} to compare")
+    key = next((key for key in (NORM, LOSS) if key in a and key in b), None)
+    if key is None:
+        raise ValueError(f"{a.reader.path} and {b.reader.path} have neither {NORM} nor {LOSS} in common")
     names_a, names_b = (dict.fromkeys(recording.subjects(LAYER_NORMS)) for recording in (a, b))
     result = Comparison(
         tolerance,
+        key,
         [name for name in names_a if name in names_b],
         [name for name in names_a if name not in names_b],
         [name for name in names_b if name not in names_a],
     )
-    others = [key for key in a.whole_keys if (key == "loss" or key.startswith("lr/")) and key in b]
+    others = [
+        own for own in a.whole_keys if (own == LOSS or own.startswith("lr/")) and own in b and own != key
+    ]
     with np.errstate(all="ignore"):
-        for left, right in _side_by_side(*(_rows(run, others, result.shared) for run in (a, b))):
+        for left, right in _side_by_side(*(_rows(run, [*others, key], result.shared) for run in (a, b))):
             _take(result, others, left, right)
             if result.parted:
                 break
@@ -110,12 +116,13 @@ def _take(result: Comparison, others: list[str], left: Table, right: Table) -> N
             result.factor = math.exp(middle)
 
 
-def _rows(recording: Recording, others: list[str], names: list[str]) -> Iterator[Table]:
+def _rows(recording: Recording, keys: list[str], names: list[str]) -> Iterator[Table]:
+    """At the steps of the last of `keys`."""
     places = {name: row for row, name in enumerate(recording.subjects(LAYER_NORMS))}
     rows = [places[name] for name in names]
-    for block in recording.blocks([*others, NORM, LAYER_NORMS]):
-        if len(steps := block[NORM].steps):
-            whole = [block[key].at(steps) for key in (*others, NORM)]
+    for block in recording.blocks([*keys, LAYER_NORMS]):
+        if len(steps := block[keys[-1]].steps):
+            whole = [block[key].at(steps) for key in keys]
             yield Table(steps, np.vstack([*whole, block[LAYER_NORMS].at(steps)[rows]]))
 
 

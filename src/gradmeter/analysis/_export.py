@@ -36,7 +36,7 @@ def export(recording: Recording, path: Path) -> int:
         if size:
             yield pa.Table.from_batches(held).combine_chunks()
 
-    with replacing(path) as file:
+    with replacing(path, recording.reader.files) as file:
         write(groups(), file)
     return rows
 

@@ -1,7 +1,7 @@
 """Writes an output file whole or not at all, and never over a run's own files."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -10,7 +10,7 @@ from .._format import files
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, inputs: Collection[Path]) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it has been written without an error."""
     path = path.expanduser()
     if path.is_dir():
@@ -22,6 +22,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     target = path.resolve()
     if target.name == files.MANIFEST or target.suffix == ".arrows":
         raise ValueError(f"{path} has the name of a run's own file; choose another")
+    if target in map(Path.resolve, inputs):
+        raise ValueError(f"{path} is the log that is being read; choose another name")
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

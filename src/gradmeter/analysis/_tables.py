@@ -26,6 +26,10 @@ class Table(NamedTuple):
     def select(self, columns: np.ndarray | slice) -> "Table":
         return Table(self.steps[columns], self.values[:, columns])
 
+    def last(self, count: int) -> "Table":
+        """A copy of the last columns, which keeps no larger table alive."""
+        return Table(self.steps[-count:].copy(), self.values[:, -count:].copy())
+
     def at(self, steps: np.ndarray) -> np.ndarray:
         """The values at other steps."""
         if np.array_equal(steps, self.steps):
@@ -45,7 +49,28 @@ def empty(subjects: int) -> Table:
 
 
 def join(tables: Sequence[Table]) -> Table:
-    return Table(np.concatenate([t.steps for t in tables]), np.hstack([t.values for t in tables]))
+    """Side by side. A subject that a later table adds was not measured in the earlier ones."""
+    height = max(len(table.values) for table in tables)
+    values = np.hstack([padded(table.values, height, np.nan) for table in tables])
+    return Table(np.concatenate([table.steps for table in tables]), values)
+
+
+def padded(values: np.ndarray, height: int, fill: float) -> np.ndarray:
+    """With rows added at the end, for subjects that a growing run has gained."""
+    if len(values) == height:
+        return values
+    return np.concatenate([values, np.full((height - len(values), *values.shape[1:]), fill, values.dtype)])
+
+
+def steps_of(first: Table, second: Table) -> np.ndarray:
+    """Those that either has. Merging what is sorted is many times quicker than NumPy's union."""
+    steps = np.sort(np.append(first.steps, second.steps), kind="stable")
+    return steps[np.diff(steps, prepend=-1) > 0]
+
+
+def stacked(block: Block, families: Sequence[str], steps: np.ndarray) -> Table:
+    """The families' rows, one under another, at `steps`."""
+    return Table(steps, np.vstack([block[family].at(steps) for family in families]))
 
 
 def tabulate(batches: Iterable[Batch], families: Mapping[str, Sequence[str]]) -> Iterator[Block]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._recording import Recording, rank_of
+from .._catalog import Catalog, rank_of
 from .._tables import Block
 from .finding import Finding, finding, listed
 
@@ -23,8 +23,8 @@ class _Event:
 class Drifts:
     families = ("drift/count", "drift/param/*", "drift/grad/*", "drift/outvoted/*")
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._events: list[_Event] = []
         self._clean_step: int | None = None
         self._open = False
@@ -41,12 +41,12 @@ class Drifts:
                 self._events.append(_Event(step, step, self._clean_step, count, *flagged))
                 self._open = True
 
-    def finish(self) -> list[Finding]:
+    def findings(self) -> list[Finding]:
         return [_explain(event) for event in self._events]
 
     def _flagged(self, block: Block, family: str, step: int) -> list[str]:
         flags = block[family].at(np.array([step]))[:, 0]
-        return [subject for subject, flag in zip(self._recording.subjects(family), flags) if flag > 0]
+        return [subject for subject, flag in zip(self._catalog.subjects(family), flags) if flag > 0]
 
 
 def _explain(event: _Event) -> Finding:
@@ -66,6 +66,7 @@ def _explain(event: _Event) -> Finding:
     ]
     return finding(
         "drift",
+        "warning",
         (event.first_step, event.last_step),
         sentences,
         names[0] if names else None,

@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 
-from .._recording import WORKER_NORMS, Recording
+from .._catalog import WORKER_NORMS, Catalog
+
+Severity = Literal["failure", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("failure", "warning", "note")
 
 KINDS = (
+    "diverged",
     "nonfinite",
+    "no_gradient",
+    "zero_lr",
+    "stalled",
     "spike",
+    "loss_spike",
     "drift",
     "skipping",
     "growth",
@@ -22,6 +30,7 @@ KINDS = (
     "always_clipped",
 )
 """The most urgent first."""
+SUDDEN = ("spike", "loss_spike", "nonfinite", "skipping")
 
 TRACKERS = {
     "update_ratio": "gradmeter.track.Stats()",
@@ -39,10 +48,12 @@ class Finding(TypedDict):
     rank: int | None
     evidence: dict[str, float]
     message: str
+    severity: Severity
 
 
 def finding(
     kind: str,
+    severity: Severity,
     span: tuple[int, int],
     sentences: Sequence[str],
     parameter: str | None = None,
@@ -58,18 +69,15 @@ def finding(
         if value is not None and math.isfinite(value)
     }
     message = f"{when}: {' '.join(filter(None, sentences))}"
-    return Finding(kind=kind, step=first, parameter=parameter, rank=rank, evidence=numbers, message=message)
-
-
-def most_urgent(findings: Sequence[Finding], count: int) -> list[Finding]:
-    """At most `count` findings, in step order. Every kind gets a turn, its largest or earliest first."""
-    turns: list[tuple[int, int, int]] = []
-    for urgency, kind in enumerate(KINDS):
-        own = [number for number, found in enumerate(findings) if found["kind"] == kind]
-        if kind == "spike":
-            own.sort(key=lambda number: -findings[number]["evidence"].get("peak_ratio", 0))
-        turns += [(turn, urgency, number) for turn, number in enumerate(own)]
-    return [findings[number] for number in sorted(number for *_, number in sorted(turns)[:count])]
+    return Finding(
+        kind=kind,
+        step=first,
+        parameter=parameter,
+        rank=rank,
+        evidence=numbers,
+        message=message,
+        severity=severity,
+    )
 
 
 def times(ratio: float) -> str:
@@ -99,10 +107,10 @@ def largest_rise(before: np.ndarray, after: np.ndarray) -> tuple[int, float] | N
     return (int(rises.argmax()), float(rises.max() / rises.sum())) if rises.sum() > 0 else None
 
 
-def worker_hint(recording: Recording) -> str:
+def worker_hint(catalog: Catalog) -> str:
     """What to turn on, for a step that has no workers' norms."""
-    if recording.ranks == 1:
+    if catalog.ranks == 1 or catalog.is_foreign:
         return ""
-    if WORKER_NORMS in recording:
+    if WORKER_NORMS in catalog:
         return "Workers were not measured on this step: give Noise every=1 to name the rank."
     return f"To name the rank, add {TRACKERS['odd_worker']} to track=."

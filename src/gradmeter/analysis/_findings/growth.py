@@ -2,44 +2,127 @@
 
 from collections.abc import Iterator
 from math import log
+from typing import NamedTuple
 
 import numpy as np
 
-from .._recording import LAYER_NORMS, NORM
-from .._tables import Table
+from .._bins import Means
+from .._catalog import LAYER_NORMS, LOSS, NORM, Catalog
+from .._tables import Block, Table
 from .finding import Finding, finding, largest_rise, times
-from .history import ZERO, History
 from .stretches import median, noise
+from .trends import MOST_BINS, ZERO, Trends
 
-_LEAST_STEPS = 24
+LEAST_ROWS = 24
 _LEAST_RISE_FROM_ONE_LAYER = log(2)
 _LEAST_RISE = log(3)
 _LEAST_RISE_IF_LEARNING = log(5)
 _LEAST_RISE_THAT_SLOWS = log(10)
 _LEAST_RISE_THAT_ENDED = log(20)
+_LOOKS = 24
+"""The norm is looked at each time that the run has become longer by one part in this many."""
 
 
-def find(history: History) -> Iterator[Finding]:
-    table = history.series(NORM)
-    table = table.select(np.isfinite(table.row) & (table.row > 0))
-    if len(table.steps) < _LEAST_STEPS:
-        return
-    parts = [
-        table.select(part)
-        for part in np.array_split(np.arange(len(table.steps)), min(len(table.steps) // 5, 40))
-    ]
-    levels = np.log([np.median(part.row) for part in parts])
+class _Rise(NamedTuple):
+    """From the part of the run with the lowest norm to a later one with the highest."""
+
+    steps: tuple[int, int]
+    norms: tuple[float, float]
+    losses: tuple[float, float]
+    layer: str | None
+    share: float | None
+    driver: str | None
+    """That layer, if it has risen far more than the rest."""
+    logs: Table
+    """The series in which its onset shows best."""
+
+    @property
+    def is_mild(self) -> bool:
+        """Within what a model does as it sharpens, while its loss falls."""
+        return self.losses[1] < self.losses[0] and log(self.norms[1] / self.norms[0]) < _LEAST_RISE_THAT_SLOWS
+
+
+class Growth:
+    """The onset is fixed once a rise is more than mild, and the finding stands while the rise does."""
+
+    families = (NORM, LOSS, LAYER_NORMS)
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._whole, self._layers = Means(MOST_BINS), Trends(catalog)
+        self._rows, self._next_look = 0, LEAST_ROWS
+        self._rise: _Rise | None = None
+        self._last_rise: _Rise | None = None
+        self._onset = 0
+
+    def add(self, block: Block) -> None:
+        norm = block[NORM].select(np.isfinite(block[NORM].row) & (block[NORM].row > 0))
+        whole = Table(norm.steps, np.vstack([np.log(norm.row), block[LOSS].at(norm.steps)]))
+        layers = Table(norm.steps, block[LAYER_NORMS].at(norm.steps))
+        start = 0
+        while start < len(norm.steps):
+            end = min(start + self._next_look - self._rows, len(norm.steps))
+            self._whole.add(whole.select(slice(start, end)))
+            if len(layers.values):
+                self._layers.take(LAYER_NORMS, layers.select(slice(start, end)))
+            self._rows, start = self._rows + end - start, end
+            if self._rows == self._next_look:
+                self._next_look += max(4, self._rows // _LOOKS)
+                self._look()
+
+    def findings(self) -> Iterator[Finding]:
+        if (rise := self._rise) is None or self._catalog.description.get("norm") == "scaled":
+            return
+        (start, end), (loss_before, loss) = rise.norms, rise.losses
+        is_learning = loss < 0.9 * loss_before
+        sentences = [
+            f"the gradient norm slowly grew {times(end / start)} times, from {start:.3g} to {end:.3g}.",
+            f"{rise.share:.0%} of the rise is in {rise.layer}." if rise.layer else "",
+            f"The loss still fell, from {loss_before:.3g} to {loss:.3g}, but a divergence may follow."
+            if is_learning
+            else "This often comes before a divergence.",
+            "Check the learning rate, the weight decay, "
+            "and whether activations or attention logits are growing.",
+        ]
+        evidence = {"ratio": end / start, "usual_norm": start, "norm": end, "share": rise.share}
+        span = self._onset, max(self._onset, rise.steps[1])
+        yield finding(
+            "growth", "note" if rise.is_mild else "warning", span, sentences, rise.layer, None, **evidence
+        )
+
+    def _look(self) -> None:
+        if (whole := self._whole.table()) is None:
+            return
+        self._rise = _find_rise(whole, self._layers)
+        if rise := self._rise:
+            if not (self._last_rise and _goes_on(self._last_rise, rise, whole)):
+                self._onset = _onset(rise.logs.select(rise.logs.steps <= rise.steps[1]))
+            self._last_rise = rise if self._last_rise or not rise.is_mild else None
+
+
+def _goes_on(earlier: _Rise, later: _Rise, whole: Table) -> bool:
+    """It is another rise if the norm has fallen back in between, or a layer has come to drive it."""
+    since = whole.row[whole.steps > earlier.steps[1]]
+    has_fallen_back = (since < np.log(earlier.norms).mean()).sum() > max(len(since) / 4, 5)
+    return not has_fallen_back and later.driver in (None, earlier.driver)
+
+
+def _find_rise(whole: Table, trends: Trends) -> _Rise | None:
+    count = min(len(whole.steps) // 5, 40)
+    edges = np.arange(count + 1) * len(whole.steps) // count
+    places = edges[:-1, None] + np.arange(np.diff(edges).max())
+    levels = median(np.where(places < edges[1:, None], whole.row[places.clip(max=edges[-1] - 1)], np.nan))
     if (span := _slow_rise(levels)) is None:
-        return
-    low, high = parts[span[0]].steps, parts[span[1]].steps
+        return None
+    low, high = (whole.steps[edges[part] : edges[part + 1]] for part in span)
 
     rise = levels[span[1]] - levels[span[0]]
     name = share = lead = None
-    if (layers := history.trend(LAYER_NORMS)) is not None:
+    if (layers := trends.trend(LAYER_NORMS)) is not None:
         before, after = _typical(layers, low), _typical(layers, high)
         if largest := largest_rise(before, after):
             row, share = largest
-            name = history.recording.subjects(LAYER_NORMS)[row]
+            name = trends.catalog.subjects(LAYER_NORMS)[row]
             rest_before, rest_after = (
                 np.nansum(np.delete(norms, row) ** 2) ** 0.5 for norms in (before, after)
             )
@@ -47,25 +130,14 @@ def find(history: History) -> Iterator[Finding]:
             if own >= (3 if rise >= _LEAST_RISE else 8) * rest_after / rest_before:
                 lead = _lead(layers, row, calm=after / before < 2 * rest_after / rest_before)
     if lead is None and rise < _LEAST_RISE:
-        return
-    losses = [_typical(history.series("loss"), steps)[0] for steps in (low, high)]
-    learning = losses[1] < 0.9 * losses[0]
-    if learning and lead is None and _is_modest(levels[span[0] :]):
-        return  # A model that is learning sharpens in all its layers, up to a point.
-
-    logs = lead or Table(table.steps, np.log(table.values))
+        return None
+    losses = float(_typical(whole, low)[1]), float(_typical(whole, high)[1])
+    if losses[1] < 0.9 * losses[0] and lead is None and _is_modest(levels[span[0] :]):
+        return None  # A model that is learning sharpens in all its layers, up to a point.
     start, end = np.exp(levels[list(span)])
-    sentences = [
-        f"the gradient norm slowly grew {times(end / start)} times, from {start:.3g} to {end:.3g}.",
-        f"{share:.0%} of the rise is in {name}." if name else "",
-        f"The loss still fell, from {losses[0]:.3g} to {losses[1]:.3g}, but a divergence may follow."
-        if learning
-        else "This often comes before a divergence.",
-        "Check the learning rate, the weight decay, and whether activations or attention logits are growing.",
-    ]
-    steps = _onset(logs.select(logs.steps <= high[-1])), high[-1]
-    yield finding(
-        "growth", steps, sentences, name, ratio=end / start, usual_norm=start, norm=end, share=share
+    logs = lead or Table(whole.steps, whole.values[:1])
+    return _Rise(
+        (int(low[0]), int(high[-1])), (start, end), losses, name, share, name if lead else None, logs
     )
 
 
@@ -104,7 +176,7 @@ def _lead(layers: Table, row: int, calm: np.ndarray) -> Table | None:
     """A layer's log norm less that of the `calm` layer most like it, so that what they share cancels."""
     logs = np.where(layers.values > 2 * ZERO, np.log(layers.values), np.nan)
     leads = logs[row] - logs[calm]
-    leads = leads[np.isfinite(leads).sum(axis=1) >= max(_LEAST_STEPS, 0.9 * np.isfinite(logs[row]).sum())]
+    leads = leads[np.isfinite(leads).sum(axis=1) >= max(LEAST_ROWS, 0.9 * np.isfinite(logs[row]).sum())]
     if not len(leads):
         return None
     lead = leads[noise(leads).argmin()]

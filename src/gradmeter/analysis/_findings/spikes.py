@@ -1,89 +1,106 @@
 """`spike`: a sudden rise of the norm, with the layer and the worker that it came from."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from .._recording import LAYER_NORMS, NORM, WORKER_NORMS, Recording, rank_of
-from .._tables import Block, Table, join
+from .._catalog import LAYER_NORMS, LOSS, NORM, WORKER_NORMS, Catalog, rank_of
+from .._tables import Block, Table, stacked
 from . import jumps
-from .finding import Finding, finding, largest_rise, times, worker_hint
-from .stretches import median
+from .finding import Finding, Severity, finding, largest_rise, times, worker_hint
+from .lookback import Lookback
+from .stretches import median, quantile
 
-_WHOLE = (NORM, "loss", "clip/factor", "skip/skipped")
-_MARGIN = jumps.REACH + jumps.LEVEL_STEPS + jumps.SETTLED
+_WHOLE = (NORM, LOSS, "clip/factor", "skip/skipped")
+_WARNING_RATIO = 8
+_WARNING_DEVIATIONS = 7
+"""With a ratio of that size. It takes more in a norm that often leaps."""
+_RARE_DEVIATIONS = 15
+"""With any ratio."""
+
+
+class _Event(NamedTuple):
+    jump: jumps.Jump
+    columns: slice
+    recovered: bool
 
 
 class Spikes:
-    """Keeps a window of steps, and judges each once enough of the following ones have come."""
-
     families = (*_WHOLE, LAYER_NORMS, WORKER_NORMS)
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._names = recording.subjects(LAYER_NORMS)
-        self._workers = recording.subjects(WORKER_NORMS)
-        self._layer_rows = slice(len(_WHOLE), len(_WHOLE) + len(self._names))
-        self._worker_rows = slice(self._layer_rows.stop, None)
-        self._pending: list[Table] = []
-        self._judged = -1
-        self._found: list[Finding] = []
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._lookback = Lookback(self._judge)
+        self._subjects: list[tuple[str, str]] = []
+        """The family and the subject of each row, in the order in which the run has gained them."""
 
     def add(self, block: Block) -> None:
         norm = block[NORM]
-        steps = norm.steps[np.isfinite(norm.row) & (norm.row > 0)]
-        self._pending.append(Table(steps, np.vstack([block[family].at(steps) for family in self.families])))
-        if sum(len(table.steps) for table in self._pending) > 4 * _MARGIN:
-            window = join(self._pending)
-            self._judge(window, len(window.steps) - _MARGIN)
-            self._pending = [window.select(slice(-2 * _MARGIN, None))]
+        table = stacked(block, self.families, norm.steps[np.isfinite(norm.row) & (norm.row > 0)])
+        listed = [
+            (family, name) for family in self.families for name in self._catalog.subjects(family) or [""]
+        ]
+        listed = [row for row in listed if row[1] or row[0] in _WHOLE]
+        self._subjects = list(dict.fromkeys([*self._subjects, *listed]))
+        if listed != self._subjects:
+            places = {row: place for place, row in enumerate(listed)}
+            table = Table(table.steps, table.values[[places[row] for row in self._subjects]])
+        self._lookback.add(table)
 
-    def finish(self) -> list[Finding]:
-        if self._pending and len((window := join(self._pending)).steps):
-            self._judge(window, len(window.steps))
-        return self._found
+    def findings(self) -> list[Finding]:
+        return self._lookback.findings()
 
-    def _judge(self, window: Table, end: int) -> None:
-        """Judges the columns before `end`. Each jump is followed in the row in which it was seen."""
-        rows: dict[int, int] = {}
-        for part, workers in ((self._layer_rows, False), (self._worker_rows, True)):
-            for place, row in jumps.part_jumps(window.values[part], workers).items():
-                rows[place] = part.start + row
-        rows |= dict.fromkeys(jumps.norm_jumps(*window.values[:2]).tolist(), 0)
-        for place, row in sorted(rows.items()):
-            if place >= end or window.steps[place] <= self._judged:
+    def _rows(self, family: str) -> np.ndarray:
+        return np.flatnonzero([own == family for own, _ in self._subjects])
+
+    def _judge(self, window: Table, done: int, end: int) -> tuple[list[Finding], int]:
+        """Each jump is followed in the row in which it was seen."""
+        seen: dict[int, jumps.Jump] = {}
+        for family in (LAYER_NORMS, WORKER_NORMS):
+            rows = self._rows(family)
+            for place, jump in jumps.part_jumps(window.values[rows], family == WORKER_NORMS).items():
+                seen[place] = jump._replace(row=int(rows[jump.row]))
+        seen |= jumps.norm_jumps(*window.values[:2])
+        found = []
+        for place, jump in sorted(seen.items()):
+            if place >= end or window.steps[place] <= done:
                 continue
-            last, recovered = jumps.extent(window.values[row], place)
-            if not recovered and last - place >= jumps.SETTLED:
-                if row or self._unfrozen(window, place):  # A new level for one part is no spike.
-                    self._judged = window.steps[place + jumps.LEVEL_STEPS]
-                    continue
-                last = place + jumps.LEVEL_STEPS
-            self._found.append(self._explain(window, row, slice(place, last + 1), recovered))
-            self._judged = window.steps[last]
-        self._judged = max(self._judged, window.steps[end - 1])
+            last, recovered = jumps.norm_extent(window.values[jump.row], place)
+            is_new_level = not recovered and last - place >= jumps.SETTLED
+            if is_new_level:
+                last = place + jumps.LEVEL_ROWS
+            done = int(window.steps[last])
+            # A new level for one part is no spike, and nor is the gradient of a layer that has been unfrozen.
+            if not (is_new_level and jump.row) and (recovered or not self._unfrozen(window, place)):
+                found.append(self._explain(window, _Event(jump, slice(place, last + 1), recovered)))
+        return found, max(done, int(window.steps[end - 1]))
 
     def _unfrozen(self, window: Table, place: int) -> bool:
         """Whether the rise is in layers that had no gradient before."""
-        layers = window.values[self._layer_rows]
+        layers = window.values[self._rows(LAYER_NORMS)]
         new = (layers[:, max(0, place - jumps.SETTLED) : place] == 0).all(axis=1)
         return bool(np.linalg.norm(layers[new, place]) > 0.7 * window.row[place])
 
-    def _explain(self, window: Table, row: int, event: slice, recovered: bool) -> Finding:
+    def _explain(self, window: Table, found: _Event) -> Finding:
+        row, event, recovered = found.jump.row, found.columns, found.recovered
+        layers, workers = self._rows(LAYER_NORMS), self._rows(WORKER_NORMS)
         now = window.values[:, event.start]
-        usual = median(window.values[:, max(0, event.start - jumps.SETTLED) : event.start])
+        before = window.values[:, max(0, event.start - jumps.LEVEL_ROWS) : event.start]
+        usual = median(np.where(np.isfinite(before), before, np.nan))
         ratios, steps = now / usual, window.steps[event]
         peak = int(window.values[row, event].argmax())
         peak_ratio = window.values[row, event][peak] / usual[row]
-        rank, worker_ratio, origin = self._origin(now[self._worker_rows], usual[self._worker_rows])
+        rank, worker_ratio, origin = self._origin(now[workers], usual[workers])
 
         name = share = None
-        if self._layer_rows.start <= row < self._layer_rows.stop:
-            name = self._names[row - self._layer_rows.start]
+        if self._subjects[row][0] == LAYER_NORMS:
+            name = self._subjects[row][1]
             what = f"the gradient of {name} was {times(ratios[row])} times its usual size"
         else:
             whose = "one worker's" if row else "the"
             what = f"{whose} gradient norm was {times(ratios[row])} times its usual size"
-            if largest := largest_rise(usual[self._layer_rows], now[self._layer_rows]):
-                name, share = self._names[largest[0]], largest[1]
+            if largest := largest_rise(usual[layers], now[layers]):
+                name, share = self._subjects[layers[largest[0]]][1], largest[1]
         if peak:
             what += f", and {times(peak_ratio)} times at step {steps[peak]}"
         if row:
@@ -96,17 +113,24 @@ class Spikes:
             if share < 0.5:
                 where = f"The rise is spread over many layers, led by {name} ({share:.0%})"
             where += f", and {origin}." if origin else "."
+        with_loss = _loss_rose(window, event.start)
+        # Where many steps have next to no gradient, as in RL, an ordinary one is many times the median.
+        recent = window.values[row, max(0, event.start - jumps.PAST) : event.start]
+        is_ordinary = peak_ratio * usual[row] < 2 * quantile(recent, 0.75)
         sentences = [
             f"{what}.",
             where,
-            f"The loss rose from {usual[1]:.3g} to {now[1]:.3g}." if 1.25 <= ratios[1] < np.inf else "",
-            _fate(factor=now[2], skipped=now[3] == 1),
+            f"The loss rose from {usual[1]:.3g} to {now[1]:.3g}." if with_loss else "",
+            "" if self._catalog.is_foreign else _fate(factor=now[2], skipped=now[3] == 1),
             "" if recovered or len(steps) == 1 else "The norm did not come back down.",
-            _advice(rank, one_layer=share is None or share >= 0.8, lasting=len(steps) > 3),
-            worker_hint(self._recording) if np.isnan(now[self._worker_rows]).all() else "",
+            _advice(
+                rank, one_layer=name is not None and (share is None or share >= 0.8), lasting=len(steps) > 3
+            ),
+            worker_hint(self._catalog) if np.isnan(now[workers]).all() else "",
         ]
         return finding(
             "spike",
+            "note" if is_ordinary else _severity(peak_ratio, found.jump.deviation, with_loss),
             (steps[0], steps[-1]),
             sentences,
             name,
@@ -129,9 +153,21 @@ class Spikes:
         ratios = np.nan_to_num(now / usual if (usual > 0).all() else now, nan=0)
         second, first = np.argsort(ratios)[-2:]
         if ratios[first] >= 2 * ratios[second]:
-            rank = rank_of(self._workers[first])
+            rank = rank_of(self._catalog.subjects(WORKER_NORMS)[first])
             return rank, now[first] / median(np.delete(now, first)), f"it came from rank {rank}"
         return None, None, "no single worker stands out"
+
+
+def _loss_rose(window: Table, place: int) -> bool:
+    losses = window.values[1, max(0, place - jumps.PAST - jumps.LEVEL_ROWS) : place + 1]
+    return bool(jumps.loss_rose(losses, np.array([len(losses) - 1]))[0])
+
+
+def _severity(ratio: float, deviation: float, with_loss: bool) -> Severity:
+    """Clipping absorbs a small spike that leaves the loss alone, and long runs have many."""
+    is_large = ratio >= _WARNING_RATIO and np.log(ratio) >= min(_WARNING_DEVIATIONS * deviation, np.log(100))
+    is_rare = deviation > 0 and np.log(ratio) >= _RARE_DEVIATIONS * deviation
+    return "warning" if is_large or is_rare or (with_loss and deviation > 0) else "note"
 
 
 def _fate(factor: float, skipped: bool) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 
 class Stretch(NamedTuple):
@@ -44,11 +45,13 @@ def holding(condition: np.ndarray, least: int) -> list[Stretch]:
 def events(stretches: Iterable[Stretch]) -> Iterator[list[Stretch]]:
     """Groups stretches, earliest first, with those that began before them and had not ended."""
     group: list[Stretch] = []
+    end = -1
     for stretch in stretches:
-        if group and stretch.first > max(member.last for member in group):
+        if group and stretch.first > end:
             yield group
             group = []
         group.append(stretch)
+        end = max(end, stretch.last)
     if group:
         yield group
 
@@ -63,13 +66,27 @@ def quantile(values: np.ndarray, share: float, axis: int = -1) -> np.ndarray:
     if not values.shape[axis]:
         return np.full(np.delete(values.shape, axis), np.nan)
     ordered = np.sort(values, axis=axis)
+    if not np.isnan(ordered.take(-1, axis)).any():  # The usual case, in which the place is the same for all.
+        below, rest = divmod((ordered.shape[axis] - 1) * share, 1)
+        low = ordered.take(int(below), axis)
+        return _between(low, ordered.take(int(below) + 1, axis), rest) if rest else low
     place = ((~np.isnan(ordered)).sum(axis=axis, keepdims=True) - 1).clip(min=0) * share
     low, high = (np.take_along_axis(ordered, side(place).astype(int), axis) for side in (np.floor, np.ceil))
-    return np.where(low == high, low, low + (high - low) * (place % 1)).squeeze(axis)
+    return _between(low, high, place % 1).squeeze(axis)
+
+
+def _between(low: np.ndarray, high: np.ndarray, share: np.ndarray | float) -> np.ndarray:
+    return np.where(low == high, low, low + (high - low) * share)[()]
 
 
 def median(values: np.ndarray, axis: int = -1) -> np.ndarray:
     return quantile(values, 0.5, axis)
+
+
+def trailing_median(values: np.ndarray, count: int) -> np.ndarray:
+    """For each value, the median of it and those before it, `count` in all."""
+    windows = sliding_window_view(np.append(np.full(count - 1, np.nan), values), count)
+    return np.append(median(windows[: count - 1]), median(windows[count - 1 :]))
 
 
 def median_of_others(values: np.ndarray) -> np.ndarray:

@@ -5,10 +5,10 @@ from math import log
 
 import numpy as np
 
-from .._recording import AGREEMENT, WORKER_NORMS, rank_of
+from .._catalog import AGREEMENT, WORKER_NORMS, rank_of
 from .finding import Finding, finding, times
-from .history import ZERO, History
 from .stretches import Stretch, best_stretches, holding, median, median_of_others, noise
+from .trends import ZERO, Trends
 
 _BAR = log(1.5)
 _LEAST = 8
@@ -16,15 +16,15 @@ _MOST_FINDINGS = 8
 _ADVICE = "Check its share of the data, how it scales its loss, and its hardware."
 
 
-def find(history: History) -> list[Finding]:
+def find(trends: Trends) -> list[Finding]:
     by_rank: dict[int | None, Finding] = {}
-    for found in sorted([*_by_size(history), *_by_direction(history)], key=lambda found: found["step"]):
+    for found in sorted([*_by_size(trends), *_by_direction(trends)], key=lambda found: found["step"]):
         by_rank.setdefault(found["rank"], found)
     return list(by_rank.values())[:_MOST_FINDINGS]
 
 
-def _by_size(history: History) -> Iterator[Finding]:
-    if (table := history.trend(WORKER_NORMS)) is None or len(table.values) < 2:
+def _by_size(trends: Trends) -> Iterator[Finding]:
+    if (table := trends.trend(WORKER_NORMS)) is None or len(table.values) < 2:
         return
     logs = np.log(table.values)
     # Among three, the median of the other two would be dragged along by an odd one.
@@ -39,7 +39,7 @@ def _by_size(history: History) -> Iterator[Finding]:
                 continue
             row = stretch.row if len(logs) > 2 else _odd_of_two(logs, stretch)
             ratio = float(np.exp(median((logs - median_of_others(logs))[row, stretch.columns])))
-            rank = rank_of(history.recording.subjects(WORKER_NORMS)[row])
+            rank = rank_of(trends.catalog.subjects(WORKER_NORMS)[row])
             size = f"{times(ratio)} times as large as the others'" if ratio > ZERO**0.5 else "zero"
             sentences = [
                 f"the gradient of rank {rank} was {size}.",
@@ -47,7 +47,7 @@ def _by_size(history: History) -> Iterator[Finding]:
                 "With two workers, the fault may also be the other's." if len(logs) == 2 else "",
             ]
             span = table.steps[stretch.first], table.steps[stretch.last]
-            yield finding("odd_worker", span, sentences, None, rank, ratio=ratio)
+            yield finding("odd_worker", "warning", span, sentences, None, rank, ratio=ratio)
 
 
 def _odd_of_two(logs: np.ndarray, larger: Stretch) -> int:
@@ -60,8 +60,8 @@ def _odd_of_two(logs: np.ndarray, larger: Stretch) -> int:
     return int(abs(during - median(logs[:, max(0, larger.first - 5) : larger.first])).argmax())
 
 
-def _by_direction(history: History) -> Iterator[Finding]:
-    if (table := history.trend(AGREEMENT)) is None or len(table.values) < 3:
+def _by_direction(trends: Trends) -> Iterator[Finding]:
+    if (table := trends.trend(AGREEMENT)) is None or len(table.values) < 3:
         return
     own = table.values
     others = median_of_others(own)
@@ -69,11 +69,13 @@ def _by_direction(history: History) -> Iterator[Finding]:
     apart = (others - own > max(0.1, 2 * deviation)) & (own < others / 3) & (others > 0)
     for stretch in holding(apart, max(3, min(_LEAST, len(table.steps) // 4))):
         agreement, usual = (float(median(values[stretch.row, stretch.columns])) for values in (own, others))
-        rank = rank_of(history.recording.subjects(AGREEMENT)[stretch.row])
+        rank = rank_of(trends.catalog.subjects(AGREEMENT)[stretch.row])
         sentences = [
             f"the gradient of rank {rank} pointed away from the others':",
             f"its cosine with them was {agreement:.2f}, where theirs was {usual:.2f}.",
             _ADVICE,
         ]
         span = table.steps[stretch.first], table.steps[stretch.last]
-        yield finding("odd_worker", span, sentences, None, rank, agreement=agreement, usual_agreement=usual)
+        yield finding(
+            "odd_worker", "warning", span, sentences, None, rank, agreement=agreement, usual_agreement=usual
+        )

@@ -7,8 +7,10 @@ import jinja2
 import plotly.offline
 
 from ... import __version__
-from .._findings import examine, unchecked
-from .._findings.finding import Finding, most_urgent
+from .._findings import examine
+from .._findings.diagnosis import Diagnosis
+from .._findings.finding import SEVERITIES
+from .._findings.verdict import most_urgent, verdict, worst_severity
 from .._output import replacing
 from .._recording import Recording
 from .curves import CONTEXT, Curves
@@ -20,15 +22,20 @@ _MOST_FINDINGS = 200
 _SCRIPTS = ("data.js", "plots.js", "heat.js", "curves.js", "layers.js", "page.js")
 
 
-def write_report(recording: Recording, path: Path | None) -> tuple[Path, list[Finding]]:
-    """Writes the report, by default into the run folder. Returns its path and the run's findings."""
+def write_report(recording: Recording, path: Path | None) -> tuple[Path, Diagnosis]:
+    """Writes the report, by default into the run folder. Returns its path and the run's diagnosis."""
     if path is None:
         source = recording.reader.path
         path = source / "report.html" if source.is_dir() else source.with_suffix(".html")
-    with replacing(path) as file:  # Opened first, so that a bad path fails before a long run is read.
+    with replacing(
+        path, recording.reader.files
+    ) as file:  # Opened first, so that a bad path fails before a long run is read.
         curves, grids = Curves(recording), Grids(recording)
-        findings = examine(recording, [*curves.families, *grids.families], [curves.add, grids.add])
-        shown = most_urgent(findings, _MOST_FINDINGS)
+        diagnosis = examine(recording, [*curves.families, *grids.families], [curves.add, grids.add])
+        findings = diagnosis.findings()
+        shown = sorted(
+            most_urgent(findings, _MOST_FINDINGS), key=lambda own: SEVERITIES.index(own["severity"])
+        )
         payload = Payload()
         data = {
             "steps": [recording.first_step, recording.last_step],
@@ -50,7 +57,10 @@ def write_report(recording: Recording, path: Path | None) -> tuple[Path, list[Fi
             tiles=curves.tiles(),
             findings=shown,
             total=len(findings),
-            unchecked=unchecked(recording),
+            verdict=verdict(findings, recording.span),
+            severity=worst_severity(findings) or "none",
+            remarks=recording.reader.remarks,
+            coverage=diagnosis.coverage().sentences(),
             version=__version__,
             payload=payload.encode(data),
             style=(assets / "style.css").read_text("utf-8"),
@@ -58,7 +68,7 @@ def write_report(recording: Recording, path: Path | None) -> tuple[Path, list[Fi
             script="\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS),
         )
         file.write(page.encode(errors="replace"))
-    return path, findings
+    return path, diagnosis
 
 
 def _settings(recording: Recording) -> dict[str, str]:

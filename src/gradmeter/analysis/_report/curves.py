@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from .._catalog import NORM
 from .._findings.finding import Finding
-from .._recording import NORM, Recording
+from .._recording import Recording
 from .._tables import Block, Table, empty, join
 from .payload import Payload
 

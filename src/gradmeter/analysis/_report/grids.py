@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._bins import Bins
-from .._findings.finding import Finding, most_urgent
-from .._recording import LAYER_NORMS, WORKER_NORMS, Recording
+from .._catalog import LAYER_NORMS, WORKER_NORMS
+from .._findings.finding import SUDDEN, Finding
+from .._findings.verdict import most_urgent
+from .._recording import Recording
 from .._tables import Block, Table, join
 from .curves import CONTEXT
 from .payload import Payload
@@ -36,7 +38,7 @@ class Grids:
                 else _OTHER_CELLS // other_rows
             )
             count = min(max(share, 1), _MOST_BINS)
-            self._bins[family] = Bins(recording, count, np.fmin), Bins(recording, count, np.fmax)
+            self._bins[family] = Bins(count, np.fmin, recording.span), Bins(count, np.fmax, recording.span)
 
     def add(self, block: Block) -> None:
         for family, pair in self._bins.items():
@@ -74,7 +76,7 @@ class Grids:
         """Every step around the most urgent of the sudden findings, which a bin would blur."""
         if not (rows := sum(len(self._recording.subjects(family)) for family in families)):
             return
-        sudden = [finding for finding in findings if finding["kind"] in ("spike", "nonfinite", "skipping")]
+        sudden = [finding for finding in findings if finding["kind"] in SUDDEN]
         for finding in most_urgent(sudden, min(_MOST_DETAILS, _DETAIL_CELLS // (rows * 2 * CONTEXT))):
             first, last = finding["step"] - CONTEXT, finding["step"] + CONTEXT
             blocks = list(self._recording.blocks(families, first=first, last=last))

@@ -18,6 +18,11 @@ const LOW_IS_BAD = new Set(["rank", "stable_rank", "effective_rank", "min_abs"])
 const rankGrids = (source) =>
   ["effective_rank", "rank", "stable_rank", "condition_number"].map((metric) => [source, metric]);
 const PLACES = {
+  diverged: { section: "curves", grids: [["grad", "norm"]] },
+  loss_spike: { section: "curves", grids: [["grad", "norm"]], zoom: true },
+  stalled: { section: "curves", grids: [] },
+  no_gradient: { section: "curves", grids: [["grad", "norm"]], side: "low" },
+  zero_lr: { section: "curves", grids: [], curve: "lr/0" },
   spike: { section: "curves", grids: [["grad", "norm"]], zoom: true },
   nonfinite: { section: "curves", grids: [["grad", "norm"]], zoom: true },
   skipping: { section: "curves", grids: [["grad", "norm"]], zoom: true },

@@ -1,0 +1,102 @@
+"""Scores `diagnose` on labelled logs of real runs: `python -m benchmarks.real_logs FOLDER`.
+
+The folder has an `index.tsv` with a row for each log: `file`; `class`, which is failed, spiky or healthy;
+`events`, such as `diverged:3150-3700 spike:20-20`, each with the range in which its onset may be put; and the
+`rows` and `last_loss` of the training loss.
+"""
+
+import argparse
+import csv
+import math
+from collections import Counter
+from pathlib import Path
+
+import gradmeter
+
+SPIKES = ("spike", "lossspike")
+
+
+def events_of(entry):
+    for event in entry["events"].split():
+        kind, span = event.split(":")
+        yield kind, *map(int, span.split("-"))
+
+
+def reads_right(run, entry):
+    steps, losses = run.series("loss")
+    last = float(entry["last_loss"])
+    is_same = math.isclose(losses[-1], last, rel_tol=1e-4) or (math.isnan(last) and math.isnan(losses[-1]))
+    return len(steps) == int(entry["rows"]) and is_same
+
+
+def score(folder, entry):
+    """The cells of one log's row, and what it adds to the totals."""
+    events = list(events_of(entry))
+    spikes = [span for kind, *span in events if kind in SPIKES]
+    counts = Counter({"logs": 1, entry["class"]: 1, "spikes": len(spikes)})
+    try:
+        run = gradmeter.load(folder / entry["file"])
+        counts["read"], findings = reads_right(run, entry), gradmeter.diagnose(run)
+    except (ValueError, KeyError) as error:
+        return [f"no: {str(error).removeprefix(str(folder))[:90]}", "", "", "", ""], counts
+
+    severities = Counter(finding["severity"] for finding in findings)
+    failures = [finding for finding in findings if finding["severity"] == "failure"]
+    onset = ""
+    if entry["class"] == "failed":
+        failures = failures or [finding for finding in findings if finding["kind"] == "stalled"]
+        spans = [span for kind, *span in events if kind not in SPIKES]
+        counts["caught"] = bool(failures)
+        counts["dated"] = bool(failures) and any(
+            first <= failures[0]["step"] <= last for first, last in spans
+        )
+        onset = ("in " if counts["dated"] else "NOT in ") + ", ".join(
+            f"{first}-{last}" for first, last in spans
+        )
+    else:
+        counts["false failures"] = bool(failures)
+    if entry["class"] == "healthy":
+        counts["false warnings"] = severities["warning"]
+    jumps = [finding for finding in findings if finding["kind"] in ("spike", "loss_spike")]
+    for first, last in spikes:
+        near = [own for own in jumps if own["step"] <= last and own["evidence"]["last_step"] >= first]
+        counts["found"] += bool(near)
+        counts["warned of"] += any(own["severity"] == "warning" for own in near)
+    return [
+        "yes" if counts["read"] else "NO",
+        f"{failures[0]['kind']} at {failures[0]['step']}" if failures else "",
+        onset,
+        f"{counts['found']} of {len(spikes)}" if spikes else "",
+        f"{severities['warning']} / {severities['note']}",
+    ], counts
+
+
+def main(folder):
+    with (folder / "index.tsv").open(encoding="utf-8-sig", newline="") as file:
+        entries = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    print(
+        "| Log | Class | Read right | Failure | Onset | Spikes found | Warnings / notes |\n"
+        + "|---" * 7
+        + "|"
+    )
+    total = Counter()
+    for entry in entries:
+        cells, counts = score(folder, entry)
+        total += counts
+        print(f"| {' | '.join([entry['file'], entry['class'], *cells])} |", flush=True)
+    print(
+        f"\nRead right: {total['read']} of {total['logs']}\n"
+        f"Failed runs found: {total['caught']} of {total['failed']}, "
+        f"{total['dated']} with the onset in range\n"
+        f"Other runs called failed: {total['false failures']} of {total['logs'] - total['failed']}\n"
+        f"Spikes found: {total['found']} of {total['spikes']}, {total['warned of']} as warnings\n"
+        f"Warnings in {total['healthy']} healthy runs: {total['false warnings']}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    main(**vars(parser.parse_args()))

@@ -1,0 +1,93 @@
+"""Which kinds of finding a run's numbers allow for, and why the others were not checked."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .._catalog import AGREEMENT, LAYER_NORMS, LOSS, NORM, RATES, WORKER_NORMS, Catalog
+from . import collapse, growth, stalled, updates
+from .finding import KINDS, TRACKERS, listed
+
+
+class _Needs(NamedTuple):
+    """A kind is checked if one of `families` has `least` measurements."""
+
+    families: Sequence[str]
+    least: int
+    lacking: str = ""
+    """What a run folder has none of, where no tracker would add it."""
+    is_of_workers: bool = False
+
+
+_NO_LOSS = "no loss was recorded: call meter.record(loss=loss)"
+_NEEDS = {
+    "diverged": _Needs([LOSS], 5, _NO_LOSS),
+    "loss_spike": _Needs([LOSS], 17, _NO_LOSS),
+    "stalled": _Needs([LOSS], stalled.LEAST_ROWS, _NO_LOSS),
+    "nonfinite": _Needs([NORM, LOSS], 1),
+    "spike": _Needs([NORM], 3),
+    "growth": _Needs([NORM], growth.LEAST_ROWS),
+    "no_gradient": _Needs([NORM], 5),
+    "zero_lr": _Needs([RATES], 5, "no learning rate was logged"),
+    "dead": _Needs([LAYER_NORMS], 5),
+    "always_clipped": _Needs(["clip/factor"], 10, "the meter does not clip"),
+    "skipping": _Needs(["skip/skipped"], 3, "the meter has no skip rule"),
+    "update_ratio": _Needs([updates.RATIO], 2),
+    "lost_updates": _Needs([updates.UNMOVED], 1),
+    "rank_collapse": _Needs(collapse.FAMILIES, 2),
+    "odd_worker": _Needs([WORKER_NORMS, AGREEMENT], 3, is_of_workers=True),
+    "drift": _Needs(["drift/count"], 1, is_of_workers=True),
+}
+_IN_LOGS = {LOSS: "loss", NORM: "norm", RATES: "learning rate"}
+_DOUBTS = {
+    "capped": (("spike", "growth"), "the norm is capped, as when it is logged after clipping"),
+    "scaled": (("growth",), "the norm is so large that it seems to include a loss scale"),
+}
+
+
+class Coverage(NamedTuple):
+    checked: list[str]
+    unchecked: dict[str, list[str]]
+    """Kinds, under the reason."""
+
+    def sentences(self) -> list[str]:
+        lines = [f"Checked for {_all(self.checked)}."] if self.checked else []
+        return lines + [
+            f"Not checked for {_all(kinds)}: {reason}." for reason, kinds in self.unchecked.items()
+        ]
+
+
+def coverage(catalog: Catalog, measurements: Mapping[str, int]) -> Coverage:
+    found = Coverage([], {})
+    for kind in KINDS:
+        needs = _NEEDS[kind]
+        if needs.is_of_workers and catalog.ranks == 1:
+            continue
+        count = max(measurements.get(family, 0) for family in needs.families)
+        if reason := _too_few(catalog, kind, count) if count < needs.least else _doubt(catalog, kind):
+            found.unchecked.setdefault(reason, []).append(kind)
+        else:
+            found.checked.append(kind)
+    return found
+
+
+def _too_few(catalog: Catalog, kind: str, count: int) -> str:
+    needs = _NEEDS[kind]
+    if count:
+        often = "once" if count == 1 else f"only {count} times"
+        return f"measured {often}" + ("; lower the tracker's every=" if kind in TRACKERS else "")
+    if catalog.is_foreign:
+        if name := _IN_LOGS.get(needs.families[0]):
+            return f"no {name} in this log"
+        return "never measured; gradmeter.attach can log what they need"
+    return needs.lacking or "never measured" + (
+        f"; add {TRACKERS[kind]} to track=" if kind in TRACKERS else ""
+    )
+
+
+def _doubt(catalog: Catalog, kind: str) -> str:
+    kinds, reason = _DOUBTS.get(str(catalog.description.get("norm")), ((), ""))
+    return reason if kind in kinds else ""
+
+
+def _all(kinds: list[str]) -> str:
+    return listed(kinds, most=len(kinds))

@@ -1,0 +1,113 @@
+"""Works out the step that each row of a log belongs to."""
+
+import numpy as np
+
+from .columns import Column, Columns, LogError
+from .fields import named
+from .names import TOTAL, is_epoch, step_rank
+
+_LARGEST_STEP = 2**53
+_TIMESTAMPS = 1e9
+
+
+class Numbering:
+    """Numbers a log's rows. `series` is its main one, the loss or else the norm."""
+
+    def __init__(self, columns: Columns, series: Column, wanted: str | None) -> None:
+        self._columns = columns
+        self._epoch = max(filter(is_epoch, columns), key=lambda name: len(columns[name].rows), default=None)
+        self.field = self._given(wanted, series) if wanted else self._likeliest(series)
+        """None if the rows are numbered from 1."""
+        self.epoch_length: int | None = None
+        """Set if the field starts again in each epoch."""
+        if self.field is None:
+            self._training = self._marks = Column(series.rows, np.arange(1.0, len(series.rows) + 1))
+            self._on_own_rows = True
+            return
+        own = _whole(columns[self.field])
+        self._on_own_rows = bool(np.isfinite(own.at(series.rows)).mean() >= 0.5)
+        read = own.at if self._on_own_rows else own.carried_to
+        self._training = self._across_epochs(_whole(Column(series.rows, read(series.rows))))
+        self._marks = own if self.epoch_length is None else self._training
+
+    def steps(self, column: Column) -> np.ndarray:
+        """The step of each value: its row's own, or else the last one above it. NaN before the first."""
+        if np.array_equal(column.rows, self._marks.rows):
+            return self._marks.values
+        return self._marks.carried_to(column.rows)
+
+    def has_step(self, rows: np.ndarray) -> np.ndarray:
+        """False for a row with no step in a log whose rows have one, such as a summary."""
+        return np.isfinite(self._marks.at(rows)) if self._on_own_rows else np.ones(len(rows), bool)
+
+    def describe(self) -> str:
+        if self.field is None:
+            return "rows numbered from 1, since they have no step"
+        if self.epoch_length is None:
+            return f"step from {self.field!r}"
+        return f"step from {self.field!r}, counted on through epochs of {self.epoch_length:,}"
+
+    def _given(self, wanted: str, series: Column) -> str:
+        name = named(self._columns, wanted, "step")
+        column = self._columns[name]
+        if len(_whole(column).rows) < len(column.rows) or column.rows[0] > series.rows[-1]:
+            raise LogError(f"can't take its steps from {name!r}: they must be whole numbers, from 0 up")
+        return name
+
+    def _likeliest(self, series: Column) -> str | None:
+        ranks = {name: rank for name in self._columns if (rank := step_rank(name)) is not None}
+        counts = sorted(ranks, key=ranks.__getitem__)
+        beside = {name: self._columns[name].at(series.rows) for name in counts}
+        if usable := [name for name in counts if _advances(beside[name], least_distinct=0)]:
+            return min(usable, key=lambda name: np.isnan(beside[name]).sum())
+        # Some programs print the step on a line of its own, and some only an epoch.
+        for name in [*counts, *filter(None, [self._epoch])]:
+            if _advances(self._columns[name].carried_to(series.rows), least_distinct=0.75):
+                return name
+        # Whatever it is called, a count that heads each row and keeps rising is its step.
+        name = next(name for name, column in self._columns.items() if series.rows[-1] in column.rows)
+        values = self._columns[name].at(series.rows)
+        is_count = _is_whole(values).all() and (np.diff(values) > 0).all() and values[0] < _TIMESTAMPS
+        return name if is_count and self._columns[name] is not series else None
+
+    def _across_epochs(self, steps: Column) -> Column:
+        """(epoch − 1) × the epoch's length + step, if the step starts again in each epoch."""
+        falls = np.flatnonzero(np.diff(steps.values) < 0)
+        if not len(falls) or (epochs := self._finished_epochs(steps, falls)) is None:
+            return steps
+        if (total := self._columns.get(f"{self.field}{TOTAL}")) is not None:
+            length = max(np.nan_to_num(total.at(steps.rows), posinf=0).max(), steps.values.max())
+        else:
+            first, second = np.unique(steps.values)[:2]
+            length = steps.values.max() + (second if first == 0 else 0)
+        self.epoch_length = int(length)
+        return _whole(Column(steps.rows, epochs * length + steps.values))
+
+    def _finished_epochs(self, steps: Column, falls: np.ndarray) -> np.ndarray | None:
+        """For each row. None if the step falls for another reason, which is a resume."""
+        if self._epoch is not None and self._epoch != self.field:
+            epochs = np.floor(np.nan_to_num(self._columns[self._epoch].carried_to(steps.rows), posinf=0))
+            rises = np.flatnonzero(np.diff(epochs) > 0)
+            starts_again = len(rises) and np.isin(rises, falls).mean() > 0.5
+            return epochs - min(1, epochs.min()) if starts_again else None
+        # With no epoch in sight, passes over the very same steps, again and again, are epochs.
+        tops, bottoms = steps.values[falls], steps.values[falls + 1]
+        if len(falls) >= 2 and (tops == steps.values.max()).all() and (bottoms == steps.values.min()).all():
+            return np.searchsorted(falls, np.arange(len(steps.rows)))
+        return None
+
+
+def _is_whole(values: np.ndarray) -> np.ndarray:
+    return (values >= 0) & (values < _LARGEST_STEP) & (values == np.floor(values))
+
+
+def _whole(column: Column) -> Column:
+    return column.select(_is_whole(column.values))
+
+
+def _advances(values: np.ndarray, least_distinct: float) -> bool:
+    """Whether most rows have a value, all are whole, and they change, by at least that share of the rows."""
+    known = values[~np.isnan(values)]
+    if len(known) < len(values) / 2 or not _is_whole(known).all():
+        return False
+    return len(np.unique(known)) >= max(min(2, len(values)), least_distinct * len(known))
