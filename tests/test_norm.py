@@ -138,7 +138,7 @@ def test_any_mixture_matches_the_oracle(drawn, p, limit):
     before = [wide(x).clone() for x in made if x is not None]
     norm = oracle_norm(before, p)
     assert get_total_norm([*made, torch.zeros(1)], p).item() == close(norm)
-    assert clip_grad_norm_(parameters, limit, p).item() == close(norm)
+    assert clip_grad_norm_([*parameters, with_grad([0.0])], limit, p).item() == close(norm)
     for x, old in zip((x for x in made if x is not None), before):
         expected = old * min(1, limit / (norm + 1e-6))
         precision = torch.finfo(x.dtype)

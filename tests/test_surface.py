@@ -14,7 +14,8 @@ from tests import layouts
 from tests.ranks import run_ranks
 
 PUBLIC = {
-    "": "AdaScale Meter attach clip clip_grad_norm_ diagnose get_total_norm grad_norm gradient_correlation "
+    "": "AdaScale Meter attach clip clip_grad_norm_ clip_grad_value_ clip_grads_with_norm_ diagnose "
+    "get_total_norm grad_norm gradient_correlation "
     "integrations load log mark_replicated mark_sharded matrix_norms skip track",
     ".clip": "Adaptive Fixed Percentile Policy Unitwise Value ZClip",
     ".skip": "NonFinite Outlier",

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ._meter import Meter as Meter
     from ._meter import attach as attach
     from ._norms import clip_grad_norm_ as clip_grad_norm_
+    from ._norms import clip_grad_value_ as clip_grad_value_
+    from ._norms import clip_grads_with_norm_ as clip_grads_with_norm_
     from ._norms import get_total_norm as get_total_norm
     from ._norms import grad_norm as grad_norm
     from ._workers.adascale import AdaScale as AdaScale
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "grad_norm": "._norms",
     "clip_grad_norm_": "._norms",
+    "clip_grads_with_norm_": "._norms",
+    "clip_grad_value_": "._norms",
     "get_total_norm": "._norms",
     "matrix_norms": "._matrix",
     "gradient_correlation": "._workers.correlation",

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from . import dtensor, fsdp1, fsdp2
 from .axis import Axis
 from .gradients import gradient_of
+from .quantized import values_of
 from .region import ShardRegion
 from .sharding import Sharding, sharding_of
 
@@ -61,7 +62,7 @@ class LocalParam:
         return gradient if gradient is None else self._cut(gradient)
 
     def weights(self) -> Tensor:
-        return self._cut(dtensor.local(self.parameter).detach())
+        return self._cut(values_of(dtensor.local(self.parameter).detach()))
 
     def device(self) -> torch.device:
         """That of `weights`."""
@@ -69,7 +70,7 @@ class LocalParam:
 
     def state(self, optimizer: Any, key: str) -> Tensor | None:
         """The optimizer's state `key` in the form of `gradient`, if it is shaped like the parameter."""
-        found = holder_of_state(optimizer).state.get(self.parameter, {}).get(key)
+        found = getattr(holder_of_state(optimizer), "state", {}).get(self.parameter, {}).get(key)
         is_like = isinstance(found, Tensor) and found.shape == self.parameter.shape
         return self._cut(found) if is_like else None
 

@@ -4,18 +4,22 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+from .._patches import replace_for_good
 from . import dtensor
 from .axis import Axis, Group, as_axis
 from .region import ShardRegion
+
+IS_MARKED = "_gradmeter_is_marked"
+"""An attribute of marked tensors that, unlike the marks, outlasts pickling."""
 
 _NOTES = "_gradmeter"
 _serials = itertools.count()
@@ -122,6 +126,11 @@ class Notes:
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, ()  # Process groups can't be saved, and `weights_only` loading allows this.
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Notes":
+        notes = Notes()
+        notes.marks = self.marks
+        return notes
+
 
 def notes_of(tensor: Tensor) -> Notes:
     notes = tensor.__dict__.get(_NOTES)
@@ -193,3 +202,18 @@ def _mark(parameter: Tensor, axis: Axis, dim: int | None) -> None:
     notes = notes_of(parameter)
     notes.marks = (*(mark for mark in notes.marks if mark.axis != axis), Mark(axis, dim, next(_serials)))
     notes.sharding = None
+    _keep_marks_in_copies(parameter)
+
+
+def _keep_marks_in_copies(parameter: Tensor) -> None:
+    """A tensor's deep copy takes its attributes along, but a parameter's drops them."""
+    if type(parameter).__deepcopy__ is nn.Parameter.__deepcopy__ and "__deepcopy__" not in vars(parameter):
+        replace_for_good(parameter, "__deepcopy__", partial(_copy_with_marks, parameter))
+    vars(parameter)[IS_MARKED] = True
+
+
+def _copy_with_marks(parameter: Tensor, memo: dict[int, Any]) -> Tensor:
+    copied = type(parameter).__deepcopy__(parameter, memo)
+    notes_of(copied).marks = marks_of(parameter)
+    _keep_marks_in_copies(copied)
+    return copied

@@ -1,0 +1,18 @@
+"""Tensor subclasses that stand for floats which they don't store as such, like those of torchao."""
+
+from torch import Tensor, nn
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """The floats that the tensor stands for, as a plain tensor if it offers one. That may be a copy."""
+    kind = type(tensor)
+    if kind is Tensor or kind is nn.Parameter:
+        return tensor
+    if kind.dequantize is not Tensor.dequantize:
+        return tensor.dequantize()
+    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper may only change how a plain tensor is multiplied.
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        alike = [x for x in inner if (x.shape, x.dtype) == (tensor.shape, tensor.dtype)]
+        if len(alike) == 1:
+            return values_of(alike[0])
+    return tensor
