@@ -57,6 +57,7 @@ def _rank_main(rank, count, folder, environment, function, args, kwargs):
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", module="gradmeter")
+    warnings.filterwarnings("error", "(?s).*gradmeter")  # Those that point at the caller's line.
     try:
         store = dist.FileStore(str(folder / "store"), count)
         dist.init_process_group(

@@ -382,7 +382,8 @@ def _never_reduced(rank):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     meter = gradmeter.attach(model, optimizer, track=track.Drift("grad"))
     model(torch.full((2,), float(rank))).sum().backward()
-    optimizer.step()
+    with pytest.warns(UserWarning, match="takes for replicas"):
+        optimizer.step()
     return {key for key in meter.latest() if key.startswith("drift")}
 
 

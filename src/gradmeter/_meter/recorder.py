@@ -83,6 +83,10 @@ class Recorder:
         """For a step that has not been completed."""
         self._recent = self._joined(taken, self._recent)
 
+    def take_again(self, taken: dict[str, Tally]) -> None:
+        """That step is taken up after all. Other keys that have been recorded since go into the next."""
+        self._recent = {key: tally for key, tally in self._recent.items() if key not in taken}
+
     def _tallies(self) -> dict[str, Tally]:
         if not (self._before_zeroing and self._recent):
             return self._recent or self._before_zeroing

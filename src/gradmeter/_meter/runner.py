@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class _Update:
     skip: Tensor | None
     norm: Tensor
     norm_before: Tensor | None
-    records: dict[str, Tally] = field(default_factory=dict)
+    records: dict[str, Tally]
     stamps: list[Stamp | None] | None = None
     """While it is suspended, what the gradients were like then."""
 
@@ -107,7 +107,8 @@ class Runner:
         step.readings.checks[ANY_GRADIENT] = has_gradient.any()
         if gaps is not None and is_due(step.number - self._options.step, 10):
             step.readings.checks[REPLICA_GAPS] = gaps.value
-        self._begin(_Update(step, totals, skip, norm.to(self._dtype, copy=True), self.grad_norm))
+        result = norm.to(self._dtype, copy=True)
+        self._begin(_Update(step, totals, skip, result, self.grad_norm, self.recorder.take()))
         return skip
 
     @torch.compiler.disable
@@ -151,6 +152,8 @@ class Runner:
         loses_work = not is_in_step and self._sentinels.has_unused_gradients()
         if loses_work and self._update is None:
             self._sentinels.note_discard()
+        if not is_in_step:
+            self._update = None  # A suspended step is given up.
         with self.recorder.zeroing_gradients(loses_work):
             yield
         self._sentinels.note_cleared()
@@ -159,10 +162,8 @@ class Runner:
         return checkpoint.save(self.count, self.table, self.control, self.tracking)
 
     def load_state_dict(self, saved: Any) -> None:
-        before = lockstep.digest_of(self.state_dict())
         self.count = checkpoint.load(saved, self.table, self.control, self.tracking)
-        if (digest := lockstep.digest_of(self.state_dict())) != before:
-            self._loaded = digest
+        self._loaded = lockstep.digest_of(self.state_dict())
         self._update = None
         self.recorder.take()
         self._sentinels.note_load()
@@ -177,7 +178,6 @@ class Runner:
         self._sentinels.note_close()
 
     def _begin(self, update: _Update) -> None:
-        update.records = self.recorder.take()
         self._update, update.stamps = update, None
         self.count, self.grad_norm = update.step.number, update.norm
 
@@ -187,6 +187,7 @@ class Runner:
         self.is_retry = update is not None and update.stamps is not None and update.stamps == self._stamps()
         if update is not None and self.is_retry:
             self.control.swap_state()
+            self.recorder.take_again(update.records)
             self._begin(update)
             return update
         self.suspend_update()  # If the backend has not seen it fail.
@@ -209,7 +210,7 @@ class Runner:
             params = self._backend.params()
             prepare(param.weights() for param in params if param.parameter.requires_grad)
         table = agree(params, self._world, self._pipeline)
-        with failing_together(self._world):
+        with failing_together(self._world), _explaining_meta(table.device):
             control = Control(table, self._options.clip, self._options.skip)
             tracking = Tracking(table, self._backend, self._options.track)
         self.table, self.control, self.tracking = table, control, tracking
@@ -232,3 +233,14 @@ class Runner:
                 state.take_over(earlier)
             self.dispatcher.describe(self.describe())
         return groups
+
+
+@contextmanager
+def _explaining_meta(device: torch.device) -> Iterator[None]:
+    """Some policies and trackers read values at set-up, of which a model on the meta device has none."""
+    try:
+        yield
+    except Exception as error:
+        if device.type != "meta" or isinstance(error, ValueError | TypeError):
+            raise
+        raise ValueError("The model is on the meta device. Call attach after materialising it.") from error

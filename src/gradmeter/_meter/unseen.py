@@ -8,6 +8,7 @@ from .._layout.gradients import Stamp, stamp_of
 from .._warnings import warn
 
 _SAMPLE = 64
+_ORDINARY_DISCARDS = 50  # Once steps have been seen. A GAN throws gradients away several times in a row.
 _ADVICE = (
     "It measures inside the step() of the optimizer that attach was given. If another object steps, give "
     "attach that one. An optimizer that updates inside backward can't be measured."
@@ -22,6 +23,7 @@ class Sentinels:
         self._used = self.stamp()
         self._at_attach = self._weights()
         self._at_discard: list[Tensor] | None = None
+        self._discards_to_ignore = 0
         self._has_warned = False
 
     def stamp(self) -> list[Stamp | None]:
@@ -36,6 +38,7 @@ class Sentinels:
 
     def note_step(self) -> None:
         self._used, self._at_attach, self._at_discard = self.stamp(), [], None
+        self._discards_to_ignore = _ORDINARY_DISCARDS
 
     def note_load(self) -> None:
         """A checkpoint changes the weights too."""
@@ -43,6 +46,9 @@ class Sentinels:
 
     def note_discard(self) -> None:
         """Gradients are thrown away unused. Twice in a row, with a change of weights between, is a sign."""
+        self._discards_to_ignore -= 1
+        if self._discards_to_ignore >= 0 or self._has_warned:
+            return
         earlier, self._at_discard = self._at_discard, self._weights()
         if earlier is not None:
             self._warn_if_changed(earlier)

@@ -18,7 +18,6 @@ ANY_GRADIENT, REPLICA_GAPS = "any gradient", "replica gaps"
 """Names in `Readings.checks`."""
 
 _SKIPS_IN_A_ROW = 10
-_STEPS_WITHOUT_GRADIENTS = 2  # One such step has a norm of 0 all the same, unless a clip was expected.
 _HITS, _HISTORY = 8, 24
 
 
@@ -32,7 +31,7 @@ class Watch:
         self._waiting: deque[tuple[PendingRow, Sequence[str]]] = deque()
         self._norms: deque[float] | None = deque(maxlen=_HISTORY)
         self._skips = self._without_gradients = 0
-        self._patience = 1 if is_controlling else _STEPS_WITHOUT_GRADIENTS
+        self._is_controlling = is_controlling
         self._said: set[str] = set()
 
     def add(self, pending: PendingRow, names: Sequence[str]) -> None:
@@ -48,7 +47,9 @@ class Watch:
 
     def _look_for_gradients(self, row: PendingRow) -> None:
         self._without_gradients = self._without_gradients + 1 if row.check(ANY_GRADIENT) == 0 else 0
-        if self._without_gradients == self._patience and ANY_GRADIENT not in self._said:
+        # One bare step() has a norm of 0 and no more to it. A clip or a loss shows that gradients were meant.
+        patience = 1 if self._is_controlling or row.value("loss") is not None else 2
+        if self._without_gradients >= patience and ANY_GRADIENT not in self._said:
             self._said.add(ANY_GRADIENT)
             warn(
                 f"No parameter had a gradient at step {row.step}, so gradmeter gives a norm of 0 and clips "

@@ -10,8 +10,10 @@ from .._collectives import sum_over
 from .._kernels import Column, TensorBatch
 from .._layout.gradients import GradientShards
 from .._layout.params import LocalParam
+from .._layout.quantized import values_of
 from .._layout.sharding import PLAIN
 from .._reduce import AllReduces, Reducer
+from .._warnings import warn
 from .readings import Readings
 from .table import ParamTable, Selection
 
@@ -110,7 +112,14 @@ class Step:
             param.state(group.optimizer, key) if param and group else None
             for param, group in zip(params, groups)
         ]
-        return _shards(params, states, is_state=True).reduced
+        shards = [None if x is None else values_of(x) for x in _shards(params, states, is_state=True).reduced]
+        is_code = [x is not None and not (x.is_floating_point() or x.is_complex()) for x in shards]
+        if any(is_code):
+            warn(
+                f"gradmeter leaves out the optimizer's {key} of {sum(is_code)} parameters, such as "
+                f"{selection.names[is_code.index(True)]}: only the optimizer can dequantise it."
+            )
+        return [None if flag else shard for shard, flag in zip(shards, is_code)]
 
     def unscaled(self, values: Tensor, selection: Selection) -> Tensor:
         """Values that grow with the gradients, with a last axis of parameters, less the loss scale."""

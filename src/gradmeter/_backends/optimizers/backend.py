@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ..._kernels import constant, move
+from ..._layout.foreign import refuse_unknown_shards
 from ..._layout.params import LocalParam, Model, chunks_of, find_params, named_modules
 from ..._table import OptimizerGroup, ParamTable
 from ..base import Backend, Events, Request, sole_control, watching_zero_grad
 from . import loss_scale
 from .hooks import StepHooks
-from .wrappers import unwrap
+from .uneven import refusing_uneven_inputs
+from .wrappers import parameters_of, unwrap
 
 
 class Optimizers(Backend):
@@ -26,6 +29,10 @@ class Optimizers(Backend):
     def __init__(self, model: Model, optimizer: Any, request: Request) -> None:
         self.model, self._request = model, request
         self._optimizers, self._wrappers, own_scaler = unwrap(optimizer)
+        for own in self._optimizers:
+            _refuse_update_in_backward(own)
+        if any(hasattr(x, "grad_sample") for own in self._optimizers for x in parameters_of(own)):
+            self.hides_workers = "Opacus"
         self._scaler = loss_scale.checked(own_scaler if request.scaler is None else request.scaler)
         self.has_scaler = self._scaler is not None
         self._hooks = StepHooks(self._optimizers, self._wrappers, self._scaler, request)
@@ -45,6 +52,7 @@ class Optimizers(Backend):
             ]
             outside = ((name, found) for name, found in zip(names, group["params"]) if id(found) not in known)
             params += [LocalParam.of(name, None, "", found) for name, found in outside]
+        refuse_unknown_shards([param.parameter for param in params], self._request.pipeline)
         return params
 
     def groups(self, table: ParamTable) -> list[OptimizerGroup | None] | None:
@@ -83,11 +91,16 @@ class Optimizers(Backend):
             for own, module in named_modules(chunk, prefix)
             if own == prefix
         ]
+        # A GraphModule pickles itself without `__getstate__`, and would take a patch along.
+        modules = [root for root in roots if not isinstance(root, torch.fx.GraphModule)]
         with ExitStack() as stack:
             if self._request.changes_gradients:
                 stack.enter_context(sole_control(self._optimizers, "optimizer"))
             stack.enter_context(self._hooks.installed(events))
-            stack.enter_context(watching_zero_grad([*self._optimizers, *self._wrappers, *roots], events))
+            stack.enter_context(watching_zero_grad([*self._optimizers, *self._wrappers, *modules], events))
+            for root in roots:
+                if isinstance(root, DistributedDataParallel) and self._request.world.size > 1:
+                    stack.enter_context(refusing_uneven_inputs(root))
             yield
 
     def _param_groups(self) -> list[dict[str, Any]]:
@@ -99,6 +112,17 @@ class Optimizers(Backend):
             for group in optimizer.param_groups:
                 held.update(dict.fromkeys(map(id, group["params"]), OptimizerGroup(optimizer, group)))
         return held
+
+
+def _refuse_update_in_backward(optimizer: Any) -> None:
+    """LOMO and AdaLOMO; and the stand-in that Transformers makes for its `_layerwise` optimizers."""
+    name = type(optimizer).__name__
+    if hasattr(optimizer, "fused_backward") or name == "LayerWiseDummyOptimizer":
+        raise ValueError(
+            f"With {name}, each parameter is updated inside backward and its gradient is freed at once, so "
+            "there is no moment at which gradmeter could measure or clip them all. Use an optimizer that "
+            "steps after backward, such as one without _layerwise in its name, or leave gradmeter out."
+        )
 
 
 def _require_not_replaced(params: list[LocalParam], model: Model) -> None:
