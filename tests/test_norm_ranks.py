@@ -330,11 +330,11 @@ def test_merging_never_reads_the_host(torch_kernel):
 def _travel(rank):
     from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
-    cpu = torch.device("cpu")
+    cpu, torch.cuda.current_device = torch.device("cpu"), lambda: 1
     return travel_device(Axis(dist.new_group(backend="cuda:fake")), cpu), travel_device(
         Axis(dist.group.WORLD), cpu
     )
 
 
 def test_cpu_tables_travel_on_the_device_of_the_group():
-    assert run_ranks(1, _travel) == [(torch.device("cuda"), torch.device("cpu"))]
+    assert run_ranks(1, _travel) == [(torch.device("cuda", 1), torch.device("cpu"))]
