@@ -54,6 +54,7 @@ class Loop:
             "x": self.fail_in_backward,
             "s": lambda _: self.optimizer.step(),
             "f": self.fail,
+            "o": lambda _: self.optimizer.load_state_dict(self.optimizer.state_dict()),
             "l": lambda _: self.meter.load_state_dict(self.meter.state_dict()),
         }
         for word in script.split():
@@ -82,6 +83,8 @@ class Loop:
         ("r9 z b1 r2 s", 2),
         ("rnan z b1 s", None),
         ("bnan rnan l z b1 s", None),
+        ("rnan l b1 r2 s", 2),
+        ("rnan o b1 r2 s", 2),
         ("b9 r9 f z b1 r2 s", 2),
         ("b1 r2 f f s", 2),
         # Loops that record the loss before they zero the gradients.

@@ -122,8 +122,8 @@ def sole_control(steppers: Sequence[Any], what: str) -> Iterator[None]:
 
 
 @contextmanager
-def watching_zero_grad(targets: Iterable[Any], events: Events) -> Iterator[None]:
-    """Reports the calls of these modules' and optimizers' `zero_grad`."""
+def watching_zero_grad(targets: Iterable[Any], events: Events, name: str = "zero_grad") -> Iterator[None]:
+    """Reports the calls of these modules' and optimizers' `zero_grad`, or of a method that is as good."""
     reference = weakref.ref(events)  # A model must not keep a meter, and so its optimizer, alive.
 
     @torch.compiler.disable
@@ -133,6 +133,6 @@ def watching_zero_grad(targets: Iterable[Any], events: Events) -> Iterator[None]
             return method(*args, **kwargs)
 
     with ExitStack() as stack:
-        for target in {id(target): target for target in targets if hasattr(target, "zero_grad")}.values():
-            stack.enter_context(wrapped(target, "zero_grad", zero_grad))
+        for target in {id(target): target for target in targets if hasattr(target, name)}.values():
+            stack.enter_context(wrapped(target, name, zero_grad))
         yield

@@ -59,7 +59,7 @@ class LocalParam:
     def gradient(self) -> Tensor | None:
         """The gradient as torch holds it, which may be a DTensor."""
         gradient = gradient_of(self.parameter)
-        return gradient if gradient is None else self._cut(gradient)
+        return gradient if gradient is None or self.window is None else gradient[self.window]
 
     def weights(self) -> Tensor:
         return self._cut(values_of(dtensor.local(self.parameter).detach()))
@@ -74,14 +74,18 @@ class LocalParam:
         is_like = isinstance(found, Tensor) and found.shape == self.parameter.shape
         return self._cut(found) if is_like else None
 
-    def is_in_place(self) -> bool:
-        """A quick check that the module still has this parameter. False may also mean a stand-in."""
-        if self.module is None or fsdp1.is_flattened(self.parameter):
-            return True
-        return self.module._parameters.get(self.attribute) is self.parameter
-
     def _cut(self, tensor: Tensor) -> Tensor:
         return tensor if self.window is None else tensor[self.window]
+
+
+def are_in_place(params: Sequence[LocalParam]) -> bool:
+    """A quick check that the modules still have these parameters. False may also mean a stand-in."""
+    moved = [
+        param.parameter
+        for param in params
+        if param.module is not None and param.module._parameters.get(param.attribute) is not param.parameter
+    ]
+    return all(map(fsdp1.is_flattened, moved))
 
 
 def holder_of_state(optimizer: Any) -> Any:

@@ -1,5 +1,6 @@
 """Which parameters the optimizers hold, and under what loss scale."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._kernels import constant, move
 from ..._layout.foreign import refuse_unknown_shards
-from ..._layout.params import LocalParam, Model, chunks_of, find_params, named_modules
+from ..._layout.params import LocalParam, Model, are_in_place, chunks_of, find_params, named_modules
 from ..._table import OptimizerGroup, ParamTable
 from ..base import Backend, Events, Request, sole_control, watching_zero_grad
 from . import loss_scale
@@ -36,6 +37,8 @@ class Optimizers(Backend):
         self._scaler = loss_scale.checked(own_scaler if request.scaler is None else request.scaler)
         self.has_scaler = self._scaler is not None
         self._hooks = StepHooks(self._optimizers, self._wrappers, self._scaler, request)
+        self._members: list[object] = []
+        self._groups: list[OptimizerGroup | None] = []
 
     def params(self) -> list[LocalParam]:
         params = find_params(self.model)
@@ -56,12 +59,18 @@ class Optimizers(Backend):
         return params
 
     def groups(self, table: ParamTable) -> list[OptimizerGroup | None] | None:
-        held = self._by_parameter()
-        if not all(param.is_in_place() for param in table.known):
+        if not are_in_place(table.known):
             _require_not_replaced(table.known, self.model)
-        if not held.keys() <= table.known_ids:
-            return None
-        return [held.get(id(param.parameter)) if param else None for param in table.params]
+        members: list[object] = [table]  # All that the answer depends on.
+        for group in self._param_groups():
+            members += [group, *group["params"]]
+        if len(members) != len(self._members) or not all(map(operator.is_, members, self._members)):
+            held = self._by_parameter()
+            if not held.keys() <= table.known_ids:
+                return None
+            self._groups = [held.get(id(param.parameter)) if param else None for param in table.params]
+            self._members = members
+        return self._groups
 
     def loss_scales(self, table: ParamTable, groups: list[OptimizerGroup | None]) -> Tensor | None:
         handed = self._hooks.handed_to_scaler
@@ -98,6 +107,8 @@ class Optimizers(Backend):
                 stack.enter_context(sole_control(self._optimizers, "optimizer"))
             stack.enter_context(self._hooks.installed(events))
             stack.enter_context(watching_zero_grad([*self._optimizers, *self._wrappers, *modules], events))
+            # A rollback gives up the batch at hand, as `zero_grad` does.
+            stack.enter_context(watching_zero_grad(self._optimizers, events, "load_state_dict"))
             for root in roots:
                 if isinstance(root, DistributedDataParallel) and self._request.world.size > 1:
                     stack.enter_context(refusing_uneven_inputs(root))

@@ -1,0 +1,1 @@
+"""Scripts to run as they are. This file keeps any installed package named `examples` from hiding them."""
