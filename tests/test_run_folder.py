@@ -75,7 +75,7 @@ def test_pyarrow_alone_reads_a_launch(tmp_path):
     with pa.ipc.open_stream(tmp_path / "launch-000001.arrows") as stream:
         table = stream.read_all().to_pylist()
     assert [row["value"] for row in table if row["key"] == "loss"] == [[1, 2], [3]]
-    assert json.loads((tmp_path / "run.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "run.json").read_text())["version"] == 2
 
 
 def test_a_later_launch_wins_from_its_first_step_and_rewrites_nothing(tmp_path):
@@ -115,7 +115,7 @@ def test_an_open_run_follows_a_folder_that_is_made_anew(tmp_path):
 
 @pytest.mark.parametrize(
     ("manifest", "message"),
-    [(None, "no run.json"), ("[1]", "not gradmeter's"), ('{"format": "gradmeter", "version": 2}', "upgrade")],
+    [(None, "no run.json"), ("[1]", "not gradmeter's"), ('{"format": "gradmeter", "version": 3}', "upgrade")],
 )
 def test_other_folders_are_refused(tmp_path, manifest, message):
     if manifest:

@@ -92,7 +92,7 @@ def test_damage_to_the_manifest_loses_no_number(launch, tmp_path):
             try:
                 steps, warned = read(tmp_path)
             except RunFolderError:  # A version that has become a later one is believed.
-                assert json.loads(data)["version"] > 1
+                assert json.loads(data)["version"] > 2
             else:
                 assert steps == tagged(1, 6) and (warned or json.loads(data))
     path.unlink()

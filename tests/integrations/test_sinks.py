@@ -214,6 +214,23 @@ def test_wandb_keeps_both_values_of_a_key_and_takes_steps_that_go_back(wandb):
     assert not {"_log", "_finish", "_gradmeter"} & set(vars(run))
 
 
+def test_wandb_gets_a_bounded_number_of_keys_and_a_glob_for_each_metric(wandb, monkeypatch):
+    model = nn.ParameterList(torch.ones(2) for _ in range(1200))
+    optimizer, defined = torch.optim.SGD(model.parameters()), []
+    with wandb.init() as run:
+        define = run.define_metric
+        monkeypatch.setattr(
+            run, "define_metric", lambda name, **options: defined.append(name) or define(name, **options)
+        )
+        with pytest.warns(UserWarning, match="at most 5,000 keys.*keys="):  # noqa: SIM117
+            with gradmeter.attach(model, optimizer, track=track.Stats(), log=log.Wandb()):
+                sum(model).sum().backward()
+                optimizer.step()
+    (row,) = read_wandb(run)
+    assert 4800 < len(row) < 5100 and len(defined) < 50
+    assert {"grad/norm/1199", "update/ratio/1199", "param/rms"} <= set(row) and "grad/norm/*" in defined
+
+
 def test_wandb_when_disabled(wandb, monkeypatch):
     monkeypatch.setattr(wandb, "run", None)  # A disabled run would stay the current one.
     with wandb.init(mode="disabled"):

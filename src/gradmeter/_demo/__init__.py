@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .._format.files import MANIFEST
+from .._format.files import MANIFEST, local_path
 from .._format.manifest import read_manifest
 from .._format.writer import reporting_unwritable
 from .table import print_layers
@@ -43,7 +43,7 @@ def _unused_folder() -> Path:
 
 def _writable(folder: Path) -> Path:
     """Fails now, and not after the workers have started."""
-    folder = folder.expanduser()
+    folder = local_path(folder)
     with reporting_unwritable(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

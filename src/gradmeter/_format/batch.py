@@ -23,7 +23,14 @@ class Batch(NamedTuple):
         offsets = np.concatenate([[0], np.bincount(owners, minlength=len(keys)).cumsum()], dtype=np.int32)
         return cls(keys, offsets, steps[order], values[order])
 
-    def before(self, step: int) -> "Batch":
-        keep = self.steps < step
+    def between(self, first: int, end: int) -> "Batch":
+        """The steps from `first` up to, but not including, `end`."""
+        keep = (first <= self.steps) & (self.steps < end)
         kept_before = np.concatenate([[0], np.cumsum(keep)])
         return Batch(self.keys, kept_before[self.offsets], self.steps[keep], self.values[keep])
+
+    def series(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """Views of one key's steps and values, which are empty if the batch lacks it."""
+        row = self.keys.index(key) if key in self.keys else None
+        part = slice(0) if row is None else slice(*self.offsets[row : row + 2])
+        return self.steps[part], self.values[part]

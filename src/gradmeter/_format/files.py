@@ -1,11 +1,12 @@
 """What the writer and the reader of a run folder agree on. docs/run-format.md describes it."""
 
+import os
 import re
 import sys
 from pathlib import Path
 from typing import IO, Any
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "run.json"
 MESSAGE_START = b"\xff\xff\xff\xff"
 END_OF_STREAM = MESSAGE_START + bytes(4)
@@ -16,6 +17,23 @@ Description = dict[str, Any]
 
 class RunFolderError(ValueError):
     """A folder that holds no run that this version can read."""
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which `Path` would take for a folder named like `s3:`."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):
+        raise ValueError(
+            f"{path} is a URL, and gradmeter reads and writes local files only. Mount or copy it"
+        )
+    return Path(path).expanduser()
+
+
+def is_still_at(file: IO[bytes], path: str | Path) -> bool:
+    """False once an open file has been deleted, moved or replaced."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False
 
 
 def launch_path(folder: Path, number: int) -> Path:

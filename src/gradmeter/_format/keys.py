@@ -65,6 +65,11 @@ class Metrics:
         lists = [description.get("metrics") for description in descriptions]
         self._is_complete = bool(lists) and all(isinstance(own, list) for own in lists)
         found = (item for own in lists if isinstance(own, list) for item in own if isinstance(item, dict))
+        tables = [
+            own for description in descriptions if isinstance(own := description.get("parameters"), list)
+        ]
+        names = {str(item.get("name")) for own in tables for item in own if isinstance(item, dict)}
+        self._names = names if tables else None
         self._declared = {
             item["key"]: Metric(item["key"], item["subject"], item.get("reduction"))
             for item in found
@@ -77,7 +82,11 @@ class Metrics:
             return self._declared[key], ""
         source, name, subject = parse(key)
         metric = self._declared.get(f"{source}/{name}")
-        if metric is None and not self._is_complete:
+        if (
+            metric is None
+            and not self._is_complete
+            and (source in SOURCES or self._may_be_parameter(subject))
+        ):
             metric = _first_release(source, name)
         if metric is None or (subject and metric.subject == "model"):
             return None, ""
@@ -98,6 +107,10 @@ class Metrics:
         metric, subject = self.find(key)
         return metric is not None and bool(subject) and parse(metric.key).metric == SPECTRUM
 
+    def _may_be_parameter(self, subject: str) -> bool:
+        """Tells `exp_avg/norm/head.weight` from a user's key, such as `val/spectrum/x`."""
+        return not subject or self._names is None or bool({subject, subject.rpartition("[")[0]} & self._names)
+
 
 def _first_release(source: str, name: str) -> Metric | None:
     key = f"{source}/{name}"
@@ -107,19 +120,6 @@ def _first_release(source: str, name: str) -> Metric | None:
     if source in SOURCES or name in STATS or name in MATRIX_METRICS or name == SPECTRUM:
         return Metric(key, "parameter", STATS_REDUCTIONS.get(name))
     return None
-
-
-_FIRST_RELEASE = Metrics()
-
-
-def is_whole_model(key: str) -> bool:
-    """As `Metrics.is_whole_model`, where no description is at hand."""
-    return _FIRST_RELEASE.is_whole_model(key)
-
-
-def is_spectrum(key: str) -> bool:
-    """As `Metrics.is_spectrum`, where no description is at hand."""
-    return _FIRST_RELEASE.is_spectrum(key)
 
 
 def is_due(step: int, every: int) -> bool:

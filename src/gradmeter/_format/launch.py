@@ -4,7 +4,6 @@ import json
 import warnings
 import zlib
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -67,13 +66,14 @@ class Launch:
         with self.path.open("rb") as file:
             if (data := _reread(file, extent)) is None:
                 raise files.RunFolderError(f"{self.path} changed while it was being read; load the run again")
-        return messages.decode(data)
+        return messages.decode(data, self._key_lists)
 
     def _forget(self) -> None:
         self.extents: list[Extent] = []
         self.first_step: int | None = None
         self.description: files.Description | None = None
         self._position = self._number = 0
+        self._key_lists = messages.KeyLists()
 
     def _scan(self, file: IO[bytes], size: int, growing: bool) -> None:
         if self.extents and _reread(file, self.extents[-1]) is None:  # Another run has taken the file's name.
@@ -102,7 +102,7 @@ class Launch:
         data = file.read(min(max(length, _EXTENT_BYTES), size - start))
         if start == 0 and messages.is_header(data[:length]):
             return 0, length
-        if not (found := list(takewhile(self._accept, messages.checked(data)))):
+        if not (found := list(self._accepted(data))):
             return None
         *_, last_start, end = 0, *(message.end for message in found)
         batch = messages.join([message.records for message in found])
@@ -112,9 +112,16 @@ class Launch:
         self._cache.offer(self.path, self.extents[-1], batch)
         return start + last_start, start + end
 
+    def _accepted(self, data: bytes) -> Iterator[messages.Message]:
+        for message in messages.checked(data):
+            files.require_known_version(int(message.notes[b"version"]), self.path)
+            records = self._key_lists.expand(message.records, message.notes)
+            if records is None or not self._accept(message):
+                return
+            yield message._replace(records=records)
+
     def _accept(self, message: messages.Message) -> bool:
         notes = message.notes
-        files.require_known_version(int(notes[b"version"]), self.path)
         number = int(notes[b"batch"])
         if number <= self._number:  # Whole, but a repeat, as a failed copy can leave.
             return False

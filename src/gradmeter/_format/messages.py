@@ -28,10 +28,42 @@ class Message(NamedTuple):
     end: int
 
 
+class KeyLists:
+    """The lists of keys that a launch has named, which its compact batches refer to."""
+
+    def __init__(self) -> None:
+        self._lists: dict[bytes, pa.StringArray] = {}
+
+    def expand(self, records: pa.RecordBatch, notes: Notes) -> pa.RecordBatch | None:
+        """The batch with a row for each key. None if the batches that had its keys were lost."""
+        if b"names_keys" in notes:
+            self._lists[notes[b"names_keys"]] = records["key"]
+        if b"keys" not in notes:
+            return records
+        if (keys := self._lists.get(notes[b"keys"])) is None:
+            return None
+        steps = records["step"].values.to_numpy()
+        offsets = np.arange(len(keys) + 1) * len(steps)
+        columns = _array(np.tile(steps, len(keys)), pa.int64()), records["value"].values
+        return pa.record_batch([keys, *(_lists(offsets, column) for column in columns)], schema=SCHEMA)
+
+
 def encode(batch: Batch, notes: Notes) -> bytes:
-    """The message for a batch, without the schema before it and the end marker after it."""
-    lists = (pa.ListArray.from_arrays(batch.offsets, column) for column in (batch.steps, batch.values))
-    records = pa.record_batch([pa.array(batch.keys, pa.string()), *lists], schema=SCHEMA)
+    """The message for a batch, without the schema before it and the end marker after it.
+
+    If `notes` refer to `keys`, every key has the same steps, and the batch is stored in one row without them.
+    """
+    steps, values = _array(batch.steps, pa.int64()), _array(batch.values, pa.float64())
+    if b"keys" in notes:
+        count = batch.offsets[1]
+        columns = (
+            _strings([""]),
+            _lists([0, count], _array(batch.steps[:count], pa.int64())),
+            _lists([0, len(values)], values),
+        )
+    else:
+        columns = _strings(batch.keys), _lists(batch.offsets, steps), _lists(batch.offsets, values)
+    records = pa.record_batch(list(columns), schema=SCHEMA)
     stream = io.BytesIO()
     with pa.ipc.new_stream(stream, SCHEMA, options=_WRITE_OPTIONS) as writer:
         writer.write_batch(records, custom_metadata={**notes, b"crc32": _checksum(records, notes)})
@@ -68,10 +100,11 @@ def join(records: Sequence[pa.RecordBatch]) -> Batch:
     return Batch.sorted(_key_names(numbered.dictionary), owners, *columns)
 
 
-def decode(data: bytes) -> Batch:
+def decode(data: bytes, key_lists: KeyLists) -> Batch:
     """Messages that `checked` has passed before, as one batch."""
     stream = pa.ipc.open_stream(pa.BufferReader(HEADER + data), options=_READ_OPTIONS)
-    return join(stream.read_all().to_batches())
+    found = stream.iter_batches_with_custom_metadata()
+    return join([key_lists.expand(records, dict(notes.items())) for records, notes in found])
 
 
 def is_header(message: bytes) -> bool:
@@ -79,6 +112,24 @@ def is_header(message: bytes) -> bool:
         return pa.ipc.open_stream(pa.BufferReader(message)).schema == SCHEMA
     except (pa.ArrowException, OSError):
         return False
+
+
+def _array(values: np.ndarray, kind: pa.DataType) -> pa.Array:
+    """From its memory, since `pa.array` imports pandas, which can take seconds on a busy machine."""
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(np.ascontiguousarray(values))])
+
+
+def _lists(offsets: Sequence[int] | np.ndarray, items: pa.Array) -> pa.Array:
+    buffers = [None, pa.py_buffer(np.array(offsets, np.int32))]
+    return pa.Array.from_buffers(pa.list_(items.type), len(offsets) - 1, buffers, children=[items])
+
+
+def _strings(texts: Sequence[str]) -> pa.Array:
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.Array.from_buffers(
+        pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(encoded)))]
+    )
 
 
 def _checksum(records: pa.RecordBatch, notes: Notes) -> bytes:

@@ -1,6 +1,5 @@
 """Reads a run folder: its launches, joined into one history."""
 
-import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,6 +7,8 @@ from typing import Protocol
 
 from .batch import Batch
 from .files import Description, launch_paths
+from .history import Part, parts_of, remarks_on
+from .keys import Metrics
 from .launch import Cache, Extent, Launch
 from .manifest import read_manifest
 
@@ -19,6 +20,9 @@ class Reader(Protocol):
 
     @property
     def description(self) -> Description: ...
+
+    @property
+    def metrics(self) -> Metrics: ...
 
     @property
     def files(self) -> list[Path]: ...
@@ -54,6 +58,7 @@ class RunReader:
         self._launches = {path: self._launches.get(path) or Launch(path, self._cache) for path in paths}
         for launch in self._launches.values():
             launch.refresh()
+        self._parts = parts_of(list(self._launches.values()))
 
     @property
     def description(self) -> Description:
@@ -66,34 +71,29 @@ class RunReader:
         return list(self._launches)
 
     @property
+    def metrics(self) -> Metrics:
+        known = [launch.description for launch in self._launches.values() if launch.description]
+        return Metrics(*(own for own in known if isinstance(own, dict)))
+
+    @property
     def remarks(self) -> list[str]:
-        """Says which steps a later launch has put out of sight, and how to see them."""
-        remarks = []
-        for launch, end in self._ends():
-            if launch.extents and (last := launch.extents[-1].last_step) >= end:
-                first = max(end, launch.extents[0].first_step)
-                steps = f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
-                remarks.append(
-                    f"{steps} of an earlier launch {'was' if first == last else 'were'} replaced by a "
-                    "later one. "
-                    f"To see why, run: gradmeter diagnose {shlex.quote(str(launch.path))}"
-                )
-        return remarks
+        return remarks_on(self._parts)
 
     def step_range(self) -> tuple[int, int] | None:
         """The first and last step, or None before any is written."""
         visible = list(self._visible())
         if not visible:
             return None
-        return visible[0][1].first_step, visible[-1][1].last_step
+        (_, start), (part, end) = visible[0], visible[-1]
+        return start.first_step, min(end.last_step, part.end - 1)
 
     def keys(self) -> list[str]:
         """Every key with a value, in order of first appearance."""
         found: dict[str, None] = {}
         seen = set()
-        for launch, extent, end in self._visible():
-            if extent.last_step >= end:
-                batch = launch.read(extent).before(end)
+        for part, extent in self._visible():
+            if not _is_whole(part, extent):
+                batch = _read(part, extent)
                 counts = batch.offsets[1:] - batch.offsets[:-1]
                 found.update((key, None) for key, count in zip(batch.keys, counts) if count)
             elif id(extent.keys) not in seen:
@@ -108,22 +108,26 @@ class RunReader:
         last: int = sys.maxsize,
     ) -> Iterator[Batch]:
         """The batches that touch steps `first..last` and whose keys pass `wanted`. No step spans two."""
-        for launch, extent, end in self._visible():
+        for part, extent in self._visible():
             if (
                 extent.last_step >= first
                 and extent.first_step <= last
                 and (not wanted or wanted(extent.keys))
             ):
-                batch = launch.read(extent)
-                yield batch if extent.last_step < end else batch.before(end)
+                yield _read(part, extent)
 
-    def _visible(self) -> Iterator[tuple[Launch, Extent, int]]:
-        """Each batch that counts, with the step from which a later launch replaces it."""
-        for launch, end in self._ends():
-            yield from ((launch, extent, end) for extent in launch.extents if extent.first_step < end)
+    def _visible(self) -> Iterator[tuple[Part, Extent]]:
+        """Each extent that has steps of the run's history."""
+        for part in self._parts:
+            for extent in part.launch.extents:
+                if max(extent.first_step, part.first) < part.end and extent.last_step >= part.first:
+                    yield part, extent
 
-    def _ends(self) -> Iterator[tuple[Launch, int]]:
-        launches = list(self._launches.values())
-        for number, launch in enumerate(launches):
-            starts = (later.first_step for later in launches[number + 1 :] if later.first_step is not None)
-            yield launch, min(starts, default=sys.maxsize)
+
+def _is_whole(part: Part, extent: Extent) -> bool:
+    return part.first <= extent.first_step and extent.last_step < part.end
+
+
+def _read(part: Part, extent: Extent) -> Batch:
+    batch = part.launch.read(extent)
+    return batch if _is_whole(part, extent) else batch.between(part.first, part.end)

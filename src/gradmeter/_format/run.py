@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from .keys import SPECTRUM, Globs, as_globs, is_spectrum, matches
+from .keys import SPECTRUM, Globs, as_globs, matches
 from .reader import Reader
 
 LONG_SCHEMA = pa.schema([("step", pa.int64()), ("key", pa.string()), ("value", pa.float64())])
@@ -55,16 +55,15 @@ class Run:
     def _collect(self, key: str, **span: int) -> tuple[np.ndarray, np.ndarray]:
         steps, values = [np.empty(0, np.int64)], [np.empty(0)]
         for batch in self._reader.batches(lambda keys: key in keys, **span):
-            row = batch.keys.index(key)
-            part = slice(*batch.offsets[row : row + 2])
+            own_steps, own_values = batch.series(key)
             # Copies, so that a long series does not keep every batch alive.
-            steps.append(batch.steps[part].copy())
-            values.append(batch.values[part].copy())
+            steps.append(own_steps.copy())
+            values.append(own_values.copy())
         return np.concatenate(steps), np.concatenate(values)
 
 
 def scalar_keys(reader: Reader) -> list[str]:
-    return list(itertools.filterfalse(is_spectrum, reader.keys()))
+    return list(itertools.filterfalse(reader.metrics.is_spectrum, reader.keys()))
 
 
 def long_batches(reader: Reader, keys: Globs | None = None) -> Iterator[pa.RecordBatch]:

@@ -7,7 +7,8 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ from .batch import Batch
 from .manifest import ensure_manifest
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MANY_KEYS, _FEW_STEPS = 64, 16
+"""With that many keys over that few steps, the keys would take a good part of a batch's size."""
+_NAMINGS, _NAMING_EVERY = 2, 256
+"""Such keys are spelt out twice in every so many uses, so that one damaged batch takes no others with it."""
+_MOST_KEY_LISTS = 32
 
 
 class Row(NamedTuple):
@@ -30,6 +36,14 @@ class Row(NamedTuple):
 
     def as_dict(self) -> dict[str, float]:
         return dict(zip(self.keys, self.values.tolist()))
+
+
+@dataclass
+class _KeyList:
+    """A list of keys that the open file has a number for."""
+
+    number: int
+    uses: int = 0
 
 
 @contextmanager
@@ -53,6 +67,8 @@ class RunWriter:
         self._batches = 0
         self._first_step: int | None = None
         self._last_step: int | None = None
+        self._key_lists: dict[tuple[str, ...], _KeyList] = {}
+        self.has_earlier_steps = self.was_deleted = False
         self.describe(description)
         with reporting_unwritable(folder):
             try:
@@ -62,9 +78,11 @@ class RunWriter:
                     return
                 raise
         # Asked once this file is locked, so that of two jobs that start together at least one sees the other.
-        if any(
-            files.is_in_use(path) for path in files.launch_paths(folder).values() if str(path) != str(own)
-        ):
+        others = [path for path in files.launch_paths(folder).values() if str(path) != str(own)]
+        if not any(map(files.is_in_use, others)):
+            empty = len(messages.HEADER + files.END_OF_STREAM)
+            self.has_earlier_steps = any(path.is_file() and path.stat().st_size > empty for path in others)
+        else:
             warnings.warn(
                 f"Another job is writing to the run folder {folder}. Each keeps its own file, but the later "
                 "one hides the other's steps from readers. Give each job a folder of its own.",
@@ -80,16 +98,17 @@ class RunWriter:
         """Appends the rows. A step that goes back, as after loading a checkpoint, starts a new launch."""
         starts = [i for i, row in enumerate(rows) if i == 0 or row.step <= rows[i - 1].step]
         failure = None
+        if self._file and not files.is_still_at(self._file, self._file.name):
+            self._end_launch()
+            self.was_deleted = True
         for start, end in pairwise([*starts, len(rows)]):
             if self._last_step is not None and rows[start].step <= self._last_step:
-                with suppress(OSError):  # Only the end marker is lost.
-                    self.close()
-                self._first_step = None
+                self._end_launch()
             if self._first_step is None:
                 self._first_step = rows[start].step
             self._last_step = rows[end - 1].step
             try:
-                self._write_batch(rows[start:end], self._first_step)
+                self._write_batches(rows[start:end], self._first_step)
             except OSError as error:
                 failure = error
         if failure:
@@ -104,6 +123,11 @@ class RunWriter:
                 finally:
                     files.set_in_use(file, False)  # A forked child would keep the lock alive.
 
+    def _end_launch(self) -> None:
+        with suppress(OSError):  # Only the end marker is lost.
+            self.close()
+        self._first_step = None
+
     def _open(self) -> io.FileIO:
         ensure_manifest(self._folder, self._description)
         number = max(files.launch_paths(self._folder), default=0)
@@ -112,13 +136,27 @@ class RunWriter:
             with suppress(FileExistsError):
                 self._file = io.FileIO(files.launch_path(self._folder, number), "x")
         files.set_in_use(self._file, True)
-        self._batches, self._written_description = 0, None
+        self._batches, self._written_description, self._key_lists = 0, None, {}
         self._append(self._file, b"")
         return self._file
 
-    def _write_batch(self, rows: Sequence[Row], first_step: int) -> None:
+    def _write_batches(self, rows: Sequence[Row], first_step: int) -> None:
         file = self._file or self._open()
-        numbers = {b"version": files.VERSION, b"first_step": first_step, b"batch": self._batches + 1}
+        if len(rows) > _FEW_STEPS or max(len(row.keys) for row in rows) < _MANY_KEYS:
+            self._write_batch(file, rows, {b"first_step": first_step})
+            return
+        for keys, alike in groupby(rows, lambda row: () if row.spectra else row.keys):
+            numbers = {b"first_step": first_step}
+            if keys and len(self._key_lists) < _MOST_KEY_LISTS:
+                self._key_lists.setdefault(keys, _KeyList(len(self._key_lists)))
+            if known := self._key_lists.get(keys):
+                numbers[b"names_keys" if known.uses % _NAMING_EVERY < _NAMINGS else b"keys"] = known.number
+            self._write_batch(file, list(alike), numbers)
+            if known:
+                known.uses += 1
+
+    def _write_batch(self, file: io.FileIO, rows: Sequence[Row], own: dict[bytes, int]) -> None:
+        numbers = {b"version": files.VERSION, b"batch": self._batches + 1, **own}
         notes = {name: b"%d" % number for name, number in numbers.items()}
         if (description := self._description) is not self._written_description:
             notes[b"run"] = json.dumps(description).encode()

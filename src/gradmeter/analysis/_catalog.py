@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._format.batch import Batch
 from .._format.files import Description
-from .._format.keys import is_spectrum, is_whole_model, parse
+from .._format.keys import Metrics, parse
 from ._tables import Block, empty, tabulate
 
 LOSS = "loss"
@@ -46,16 +46,16 @@ class Catalog:
         self._keys: set[str] = set()
         self._subjects: dict[str, list[str]] = {}
 
-    def learn(self, description: Any, keys: Iterable[str]) -> None:
+    def learn(self, description: Any, metrics: Metrics, keys: Iterable[str]) -> None:
         """Takes in the newest description, and any keys that are new."""
         self.description = _typed(description, dict) or {}
         self.parameters |= _parameters(self.description.get("parameters"))
         new: dict[str, list[str]] = {}
         for key in keys:
-            if key not in self._keys and not is_spectrum(key):
+            if key not in self._keys and not metrics.is_spectrum(key):
                 self._keys.add(key)
                 source, metric, subject = parse(key)
-                if not is_whole_model(key):
+                if not metrics.is_whole_model(key):
                     new.setdefault(f"{source}/{metric}/*", []).append(subject)
                 elif not key.endswith("/*"):
                     new[key] = [""]

@@ -38,7 +38,7 @@ def load(
 
 
 def open_readers(paths: list[str | os.PathLike[str]] | list[Path], wanted: Wanted) -> list[Reader]:
-    readers = [_open(Path(path).expanduser(), wanted) for path in paths]
+    readers = [_open(files.local_path(path), wanted) for path in paths]
     if any(wanted) and not any(isinstance(reader, LogReader) for reader in readers):
         raise ValueError(
             f"{readers[0].path} is a run folder; --step, --loss and --norm are for other tools' logs"

@@ -12,7 +12,7 @@ from .._format import files
 @contextmanager
 def replacing(path: Path, inputs: Collection[Path]) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it has been written without an error."""
-    path = path.expanduser()
+    path = files.local_path(path)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a file to write")
     if path.exists() and not path.is_file():  # A pipe or a device can't be replaced.

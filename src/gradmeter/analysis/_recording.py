@@ -24,7 +24,7 @@ class Recording(Catalog):
         if (span := self.reader.step_range()) is None:
             raise RunFolderError(f"{self.reader.path} has no steps yet")
         self.first_step, self.last_step = self.span = span
-        self.learn(self.reader.description, self.reader.keys())
+        self.learn(self.reader.description, self.reader.metrics, self.reader.keys())
 
     @property
     def name(self) -> str:

@@ -1,6 +1,10 @@
 """The sink that prints."""
 
+import os
+import stat
+import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from .._format.keys import Globs
 from .._format.writer import Row
@@ -20,4 +24,23 @@ class Console(Sink):
     def _write(self, rows: Sequence[Row]) -> None:
         for row in rows:
             numbers = (f"{printable(key)} {value:.5g}" for key, value in row.as_dict().items())
-            print("  ".join([f"step {row.step}", *numbers]) + "\n", end="", flush=True)
+            _print("  ".join([f"step {row.step}", *numbers]) + "\n")
+
+
+def _print(line: str) -> None:
+    if not _is_pipe(sys.stdout):
+        print(line, end="", flush=True)
+        return
+    # Past Python's buffer. Text left there by a closed pipe changes the exit status, and a thread that a full
+    # pipe has stopped inside it makes the interpreter abort at exit.
+    rest = memoryview(line.encode(sys.stdout.encoding, "backslashreplace"))
+    while rest:
+        rest = rest[os.write(sys.stdout.fileno(), rest) :]
+
+
+def _is_pipe(stream: TextIO) -> bool:
+    """Whether it is the process's own output, and a pipe or a socket."""
+    if stream is None or stream is not sys.__stdout__:
+        return False
+    mode = os.fstat(stream.fileno()).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)

@@ -3,11 +3,11 @@
 import copy
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterable
 
 from .._format.files import Description
 from .._format.keys import Metrics
+from .._warnings import warn
 from ._folder import Folder
 from ._pending import PendingRow
 from ._sink import Callback, Sink
@@ -43,6 +43,8 @@ class Dispatcher:
     def __init__(self) -> None:
         self._workers: list[SinkWorker] = []
         self._warned: set[SinkWorker] = set()
+        self._noticed: set[tuple[SinkWorker, str]] = set()
+        self._has_begun = False
 
     def open(self, sinks: list[Sink], description: Description) -> None:
         for sink in sinks:
@@ -56,7 +58,10 @@ class Dispatcher:
             worker.sink._describe(description)
 
     def send(self, pending: PendingRow) -> None:
+        is_first, self._has_begun = not self._has_begun, True
         for worker in self._workers:
+            if is_first:
+                worker.sink._begin(pending.step)
             if worker.sink._wants(pending.step):
                 worker.send(pending)
             self._warn_once(worker, "so far")
@@ -64,7 +69,7 @@ class Dispatcher:
     def flush_files(self) -> None:
         """Makes the sinks that gather steps write them, so that a checkpoint is never ahead of its log."""
         for worker in self._workers:
-            if worker.sink._patience and worker not in self._warned:
+            if worker.sink._patience:
                 worker.flush()
 
     def close(self) -> None:
@@ -83,16 +88,23 @@ class Dispatcher:
                 self._warn_once(worker, "in all")
 
     def _warn_once(self, worker: SinkWorker, when: str) -> None:
+        for notice in worker.sink._notices:
+            if (worker, notice) not in self._noticed:
+                self._noticed.add((worker, notice))
+                _warn(f"gradmeter: the sink {worker.sink!r} {notice}.")
         error = worker.error
         if worker in self._warned or not (error or worker.dropped):
             return
         self._warned.add(worker)
         problem = f"failed ({error})" if error else "can't keep up"
-        message = (
+        _warn(
             f"gradmeter: the sink {worker.sink!r} {problem}, and has dropped "
             f"{worker.failed + worker.dropped} steps {when}. Training and the other sinks go on."
         )
-        try:
-            warnings.warn(message, stacklevel=2)
-        except UserWarning:  # Not even a filter that turns warnings into errors may end the run.
-            _logger.warning(message)
+
+
+def _warn(message: str) -> None:
+    try:
+        warn(message)
+    except UserWarning:  # Not even a filter that turns warnings into errors may end the run.
+        _logger.warning(message)

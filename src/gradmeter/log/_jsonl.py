@@ -4,9 +4,8 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from .._format.files import Description
+from .._format.files import Description, is_still_at, local_path
 from .._format.keys import Globs
 from .._format.writer import Row
 from ._sink import Sink
@@ -18,14 +17,19 @@ class Jsonl(Sink):
     JSON has only finite numbers, so the others are the strings "NaN", "Infinity" and "-Infinity".
     """
 
+    _is_local = True
+
     def __init__(self, path: str | os.PathLike[str], *, every: int = 1, keys: Globs | None = None) -> None:
         super().__init__(every=every, keys=keys)
-        self._path = Path(path).expanduser().absolute()
+        self._path = local_path(path).absolute()
 
     def __repr__(self) -> str:
         return f"Jsonl({str(self._path)!r})"
 
     def _open(self, description: Description) -> None:
+        self._open_file()
+
+    def _open_file(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("ab")
         if self._path.is_file() and self._file.tell():
@@ -35,6 +39,11 @@ class Jsonl(Sink):
                     self._file.write(b"\n")
 
     def _write(self, rows: Sequence[Row]) -> None:
+        if not is_still_at(self._file, self._path):
+            self._notice("was deleted or moved while the run went on. The later steps go into a new file")
+            earlier = self._file
+            self._open_file()
+            earlier.close()
         for row in rows:
             values = {key: x if math.isfinite(x) else json.dumps(x) for key, x in row.as_dict().items()}
             values.pop("step", None)

@@ -16,6 +16,8 @@ class Sink:
 
     _patience = 0.0
     """Seconds for which steps may gather before they are written together."""
+    _is_local = False
+    """Whether it writes a file of its own, which is the record of the run and worth a longer wait."""
     _catch_up: Callable[[], None] = staticmethod(lambda: None)
     """Waits, on any thread but the sink's own, until the steps on their way have been written."""
 
@@ -25,6 +27,8 @@ class Sink:
     def __init__(self, *, every: int = 1, keys: Globs | None = None) -> None:
         self._every = _checks.count(every, "every")
         self._keys = None if keys is None else as_globs(keys, "keys")
+        self._notices: tuple[str, ...] = ()
+        """Things that the user should know, in the order in which they came up. Each is warned of once."""
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -34,6 +38,13 @@ class Sink:
 
     def _describe(self, description: Description) -> None:
         """Called when the parameters have changed since `_open`."""
+
+    def _begin(self, step: int) -> None:
+        """Called on the training thread with the meter's first step."""
+
+    def _notice(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices += (text,)
 
     def _write(self, rows: Sequence[Row]) -> None:
         raise NotImplementedError

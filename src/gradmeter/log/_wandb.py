@@ -10,21 +10,26 @@ import logging
 import math
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from .._extras import require
 from .._format.files import Description
-from .._format.keys import Globs
+from .._format.keys import Globs, parse
 from .._format.writer import Row
 from .._patches import replaced, wrapped
 from ._outside import Outside
+from ._sink import keep_keys
 
 AXIS = "gradmeter/step"
 _WAIT_SECONDS = 10.0
 """How long a step waits for a row of the user's before it gets one of its own."""
+
+_MOST_KEYS = 5_000
+"""Of those about one parameter, module or rank, by default. wandb's pages slow down from 10,000 in all."""
+_FIRST_CHOICES = ("grad/norm", "workers/norm", "update/ratio")
 
 _logger = logging.getLogger("gradmeter")
 
@@ -45,14 +50,39 @@ class Wandb(Outside):
         run = self._given or wandb.run
         if run is None:
             raise RuntimeError("No wandb run is open. Call wandb.init() first, or pass Wandb(run).")
+        self._chosen: dict[str, bool] = {}
+        """Whether each metric's keys for its subjects are sent."""
+        self._room = _MOST_KEYS
         self._history = None if run.disabled else vars(run).get("_gradmeter") or _History(run)
         if self._history:
             self._history.sinks.append(self)
 
+    def _select(self, row: Row) -> Row:
+        row = super()._select(row)
+        if self._keys is not None:
+            return row
+        counts = Counter(filter(None, map(self._family, row.keys)))
+        for family in sorted(counts.keys() - self._chosen, key=lambda own: (own not in _FIRST_CHOICES, own)):
+            self._chosen[family] = counts[family] <= self._room
+            self._room -= counts[family] * self._chosen[family]
+            if not self._chosen[family]:
+                self._notice(
+                    f"sends at most {_MOST_KEYS:,} keys for layers and ranks. To choose them, pass keys="
+                )
+        return keep_keys(row, self._is_chosen)
+
+    def _family(self, key: str) -> str:
+        """The metric's key, if this is one of its subjects'."""
+        metric, subject = self._metrics.find(key)
+        return metric.key if metric and subject else ""
+
+    def _is_chosen(self, key: str) -> bool:
+        return self._chosen.get(self._family(key), True)
+
     def _write(self, rows: Sequence[Row]) -> None:
         if self._history:
             for row in rows:
-                self._history.add(row)
+                self._history.add(row, set(filter(None, map(self._family, row.keys))))
 
     def _close(self) -> None:
         if self._history:
@@ -76,6 +106,7 @@ class _History:
         self._counts_itself = self._is_over = self._has_warned = False
         self._users_keys: set[str] = set()
         self._defined = {AXIS}
+        self._families: set[str] = set()
         run.define_metric(AXIS, hidden=True)
         self._undo = ExitStack()
         self._undo.enter_context(replaced(run, "_gradmeter", self))
@@ -83,10 +114,17 @@ class _History:
         self._undo.enter_context(wrapped(run, "_finish", self._finish))
         atexit.register(self._end)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Row, families: set[str]) -> None:
+        """`families` are the metrics that have subjects in the row. One glob defines all the keys of each."""
         with self._lock:
             if self._is_over:
                 raise RuntimeError("the wandb run has finished")
+            for family in families - self._families:
+                self._run.define_metric(f"{family}/*", step_metric=AXIS)
+            self._families |= families
+            self._defined.update(
+                key for key in row.keys if "/".join(parse(key)[:2]) in families and parse(key).subject
+            )
             self._reach += 1 if self._last_step is None else max(1, row.step - self._last_step)
             self._last_step = row.step
             self._waiting.append((time.monotonic(), row))

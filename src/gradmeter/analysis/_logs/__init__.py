@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._format.batch import Batch
 from ..._format.files import Description
+from ..._format.keys import Metrics
 from .._catalog import FOREIGN
 from .columns import Column, Columns, LogError
 from .fields import Wanted, choose
@@ -24,6 +25,8 @@ class LogReader:
     def __init__(self, path: Path, files: Sequence[Path], wanted: Wanted) -> None:
         self.path, self.files, self._wanted = path, list(files), wanted
         self.description: Description = {}
+        self.metrics = Metrics({"parameters": []})
+        """A log that one of gradmeter's sinks wrote has its keys for layers and ranks."""
         self.remarks: list[str] = []
         """Sentences on how the log was read."""
         self._series: Columns = {}

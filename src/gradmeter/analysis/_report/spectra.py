@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._format.batch import Batch
-from ..._format.keys import is_spectrum, parse
+from ..._format.keys import parse
 from .._recording import Recording
 from .payload import Payload
 
@@ -18,7 +18,7 @@ _ALL_POINTS = 200_000
 
 def spectra(recording: Recording, payload: Payload) -> dict[str, Any]:
     """For each matrix, its steps and the indices kept. `values` has a row for each step, matrix by matrix."""
-    keys = set(filter(is_spectrum, recording.reader.keys()))
+    keys = set(filter(recording.reader.metrics.is_spectrum, recording.reader.keys()))
     points = min(max(_ALL_POINTS // (_MOMENTS * len(keys) + 1), 4), _MOST_POINTS)
     found: dict[str, dict[int, np.ndarray]] = {}
     for batch, target in _near_moments(recording, keys):
