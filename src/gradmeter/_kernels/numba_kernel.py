@@ -36,6 +36,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class Kernel(Reference):
+    """Runs the compiled loops over CPU tensors that are each one span of memory."""
+
     @staticmethod
     def handles(device: torch.device, dtype: torch.dtype) -> bool:
         return device.type == "cpu" and dtype in _BITS

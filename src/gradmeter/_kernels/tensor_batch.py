@@ -138,6 +138,8 @@ def _select(values: Tensor, rows: list[int], kernel: Reference) -> Tensor:
 
 
 class _Members(NamedTuple):
+    """The tensors of one kind, with their rows and their numbers of entries."""
+
     rows: list[int]
     tensors: list[Tensor]
     counts: list[int]

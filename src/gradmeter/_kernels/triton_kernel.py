@@ -40,6 +40,8 @@ def options(program: Any) -> dict[str, Any]:
 
 
 class Kernel(Reference):
+    """Launches the Triton programs over tensors of one GPU that are each one span of memory."""
+
     @staticmethod
     def handles(device: torch.device, dtype: torch.dtype) -> bool:
         # The interpreter follows addresses on the host.

@@ -38,9 +38,13 @@ def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Sharding]]:
 
 def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Sharding]]:
     """Bare tensors with their shardings, without marks."""
-    tensors = [_tensor(item) for item in _items(given, "tensors") if item is not None]
+    items = _items(given, "tensors")
+    are_plain = set(map(type, items)) == {Tensor}  # Then they need no more Python calls each.
+    tensors = items if are_plain else [_tensor(item) for item in items if item is not None]
     if any(map(fsdp1.is_flattened, tensors)):
         raise TypeError(FSDP1_NEEDS_MODULE)
+    if are_plain:
+        return tensors, [PLAIN] * len(tensors)
     shardings, last = [], PLAIN
     for spec in (dtensor.spec_of(x) if isinstance(x, DTensor) else None for x in tensors):
         # Gradients are new at each step, so a note on one would not last. But neighbours lie alike.

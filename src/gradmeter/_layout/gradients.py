@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from . import dtensor
 from .axis import Axis
-from .sharding import Sharding, notes_of, summed
+from .sharding import PLAIN, Sharding, notes_of, summed
 
 SumOver = Callable[[list[Tensor], Axis], list[Tensor]]
 
@@ -65,7 +65,9 @@ class GradientShards:
         """With `is_state` it serves for optimizer state, which may be placed as gradients are."""
         self.stored = list(gradients)
         self._misplaced: list[_Misplaced] = []
-        for row, (gradient, parameter, sharding) in enumerate(zip(gradients, parameters, shardings)):
+        are_plain = set(map(type, gradients)) <= {Tensor, type(None)} and set(shardings) <= {PLAIN}
+        rows = () if are_plain else enumerate(zip(gradients, parameters, shardings))
+        for row, (gradient, parameter, sharding) in rows:
             spec = None
             if isinstance(gradient, DTensor):
                 if sharding.mesh is None or parameter is None:

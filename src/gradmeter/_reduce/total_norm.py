@@ -4,6 +4,7 @@ Shards count as `counts` describes, and those on the same groups form a family t
 Tensors that are not cut each travel by themselves, since a rank may lack the gradient of one of them.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -42,8 +43,11 @@ class TotalNorm:
     def __init__(self, shardings: Sequence[Sharding], pipeline: Axis | None, same_lists: bool) -> None:
         self._pipeline, self._same_lists = pipeline, same_lists
         rows: dict[Sharding, list[int]] = defaultdict(list)
-        for row, sharding in enumerate(shardings):
-            rows[sharding].append(row)
+        start = 0
+        for sharding, run in itertools.groupby(shardings):  # Neighbours mostly lie alike.
+            end = start + len(list(run))
+            rows[sharding] += range(start, end)
+            start = end
         self._whole_rows: list[int] = []
         families: dict[Hashable, _Family] = {}
         wanted: set[Axis] = set()
