@@ -56,6 +56,7 @@ class Operators(TorchDispatchMode):
             if device == CPU and machine.refuses_cpu_collectives:
                 raise RuntimeError("No backend type associated with device type cpu")
             machine.collectives.append((name, device))
+            machine.launches[name] += device != CPU
         elif gpu and operator.namespace == "aten":
             self._check(name, args, inputs, labels)
             machine.launches[name] += launches(operator, args, kwargs)
