@@ -149,6 +149,15 @@ def test_clip_and_skip_hold_for_any_optimizer(make, moves, is_bound_early):
     assert meter.step == 4 and not {"step", "zero_grad", "__getstate__"} & {*vars(optimizer), *vars(model)}
 
 
+def test_a_second_meter_may_skip():
+    model = holding(w=with_grad([math.nan, 0.0]))
+    optimizer = Momentum(model.w)
+    meters = [attach(model, optimizer), attach(model, optimizer, skip=skip.NonFinite())]
+    optimizer.step()
+    optimizer.step()
+    assert ([meter.step for meter in meters], model.w.tolist()) == ([2, 2], [0, 0])
+
+
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("limit", [None, 1.0])
 def test_an_optimizer_for_each_parameter_inside_backward_is_loud(limit, set_to_none):

@@ -26,7 +26,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _CalledOff(BaseException):
-    """Leaves the `step()` of a skipped step. Its argument is what that would have returned."""
+    """Leaves the `step()` of a skipped step. It holds who raised it, and what `step()` is to return."""
 
 
 @dataclass
@@ -85,7 +85,10 @@ class StepHooks:
             return step(*args, **kwargs)
         except _CalledOff as called_off:
             self._leave()
-            return called_off.args[0]
+            hooks, loss = called_off.args
+            if hooks is not self:  # Another meter on this optimizer has skipped the step.
+                raise
+            return loss
         except BaseException:
             self._fail()
             raise
@@ -150,7 +153,8 @@ class StepHooks:
         if isinstance(skip, Tensor):
             call.undo.enter_context(gate.flag(call.optimizer, skip))
         elif skip and self._is_guarded and not is_torchs(call.optimizer):
-            raise _CalledOff(loss)  # Others may take a missing gradient for zeros, as Muon's reference does.
+            # Others may take a missing gradient for zeros, as some versions of Muon do.
+            raise _CalledOff(self, loss)
         elif skip:
             if not is_torchs(call.optimizer):
                 call.undo.callback(Snapshot([call.optimizer]).restore)
