@@ -13,6 +13,7 @@ NAMES = [
     "policies",
     "long_run",
     "analysis",
+    "report",
     "findings",
 ]
 

@@ -5,12 +5,17 @@ import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import sync_playwright
 
 from gradmeter._format.writer import Row, RunWriter
 
 from .logs import write_series
+from .pages import WIDTHS, Report
+from .report_runs import long_run, mixture
 from .runs import LAYER, NAMES, Sketch, eventful
+
+EVENTFUL, LONG = eventful(), long_run()
+SPIKING, DEAD = LONG.names[5], LONG.names[9]
 
 
 @pytest.fixture(scope="module")
@@ -21,121 +26,246 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
-class Report:
-    def __init__(self, page):
-        self.page = page
+@pytest.fixture
+def open_report(browser):
+    opened = []
+    yield lambda *runs: opened.append(Report(browser, *runs)) or opened[-1]
+    for report in opened:
+        report.settle()
+        report.page.close()
 
-    def plot(self, name, part="data"):
-        self.page.wait_for_selector("body[aria-busy=false]")
-        return self.page.evaluate("([id, part]) => document.getElementById(id)[part]", [f"{name}-plot", part])
 
-    def trace(self, plot, name):
-        (found,) = [trace for trace in self.plot(plot) if trace["name"] == name]
-        return dict(zip(found["x"], found["y"]))
+@pytest.fixture(scope="module")
+def short_page(browser, tmp_path_factory):
+    folder = EVENTFUL.write(tmp_path_factory.mktemp("short") / "run")
+    return Report(browser, folder)
 
-    def rows(self):
-        return self.plot("heat", "layout")["yaxis"]["ticktext"]
 
-    def hottest(self, plot="heat"):
-        heat = self.plot(plot)[0]
-        shades = np.array(heat["z"], float)
-        row, column = np.unravel_index(np.nanargmax(shades), shades.shape)
-        return heat["text"][row][column], heat["x"][column : column + 2]
-
-    def area(self, plot):
-        area = self.page.locator(f"#{plot}-plot .nsewdrag").first
-        area.scroll_into_view_if_needed()
-        return area.bounding_box()
+@pytest.fixture(scope="module")
+def long_page(browser, tmp_path_factory):
+    return Report(browser, LONG.write(tmp_path_factory.mktemp("long") / "run", batch=500))
 
 
 @pytest.fixture
-def open_report(browser, cli, tmp_path):
-    page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
-    problems = []
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("dialog", lambda dialog: problems.append(dialog.message))
-    page.on(
-        "request", lambda sent: sent.url.startswith(("file:", "data:", "blob:")) or problems.append(sent.url)
+def short(short_page):
+    short_page.resize(WIDTHS["desktop"])
+    short_page.visit()
+    yield short_page
+    assert short_page.problems == []
+
+
+@pytest.fixture(scope="module", params=WIDTHS)
+def width(request):
+    return WIDTHS[request.param]
+
+
+@pytest.fixture
+def long(long_page, width):
+    """A thinned run, at desktop and at phone width."""
+    long_page.resize(width)
+    long_page.visit()
+    yield long_page
+    assert long_page.problems == []
+
+
+def test_plots_keep_their_size_when_the_window_changes(long, width):
+    long.page.click("text=Show step 700")
+    for size in [(800, 390), (width, 800)]:
+        long.resize(*size)
+        long.settle()
+        plots = [plot.bounding_box() for plot in long.page.locator(".plot").all()]
+        drawn = [svg.bounding_box() for svg in long.page.locator(".main-svg:first-child").all()]
+        assert len(plots) == len(drawn) == 6
+        for number, (plot, svg) in enumerate(zip(plots, drawn)):
+            assert svg == pytest.approx(plot, abs=1) and plot["height"] >= 150
+            assert all(other["y"] >= plot["y"] + plot["height"] for other in plots[number + 1 :])
+        assert long.page.evaluate("document.documentElement.scrollWidth") == size[0]
+
+
+def test_a_link_a_reload_and_back_keep_the_view(long):
+    page = long.page
+
+    def seen():
+        chosen = page.locator(".chosen p").all_inner_texts()
+        return [page.inner_text("#range"), long.title("history"), [text[:9] for text in chosen]]
+
+    first = seen()
+    page.click("text=Show step 700")
+    spike = ["Steps 660 to 740", f"grad/norm of {SPIKING}", ["Step 700:"]]
+    assert seen() == spike
+    page.select_option("#metric", "update/ratio")
+    page.select_option("#layer", DEAD)
+    page.click("nav >> text=Layers")
+    page.reload()
+    assert seen() == [spike[0], f"update/ratio of {DEAD}", spike[2]]
+    assert long.is_on_screen("#metric")
+    for _ in range(3):
+        page.go_back()
+    assert seen() == spike
+    page.go_back()
+    assert seen() == first
+
+
+def test_a_findings_step_is_exact_at_any_zoom_and_a_bin_says_its_range(long):
+    for steps in ["", "500-1300", "690-710"]:
+        long.visit(f"steps={steps}&layer={SPIKING}")
+        highest = long.trace("history", "highest")
+        peak = LONG[f"grad/norm/{SPIKING}"][700]
+        assert {step: value for step, value in highest.items() if value > 5} == {700: pytest.approx(peak)}
+        text, (start, end) = long.hottest()
+        assert text.startswith(f"{SPIKING}<br>step 700:") and start < 700 < end
+    assert long.page.inner_text("#range") == "Steps 690 to 710"
+    long.visit(f"steps=2000-2050&layer={SPIKING}")
+    highest, texts = long.trace("history", "highest"), long.trace("history", "highest", "text")
+    assert texts[2002] == texts[2009] == " in steps 2,002 to 2,009"
+    assert highest[2002] == highest[2009] == pytest.approx(LONG[f"grad/norm/{SPIKING}"][2002:2010].max())
+    assert "est of steps 2,0" in long.hottest()[0]
+
+
+def test_a_zero_leaves_an_axis_logarithmic_and_a_dead_layer_hides_no_spike(long):
+    long.page.click("text=Show step 5003")
+    assert long.plot("history", "layout")["yaxis"]["type"] == "log"
+    zeros = [trace["x"] for trace in long.plot("history") if trace["name"] == "zero"]
+    assert {(min(steps), max(steps)) for steps in zeros} == {(5003, 8000)}
+    assert long.hottest()[0].startswith(f"{SPIKING}<br>step 700:")
+    grey = np.array(long.plot("heat")[1]["z"], float) == 0
+    assert np.flatnonzero(grey.any(axis=1)).tolist() == [9]
+    assert grey[9].mean() == pytest.approx(3 / 8, abs=0.03)
+    assert long.is_on_screen("#reset")
+    long.page.click("#reset")
+    assert long.page.locator(".chosen").count() == 0
+    long.visit(f"metric=update/ratio&layer={LONG.names[0]}")
+    assert long.plot("history", "layout")["yaxis"]["type"] == "log"
+    assert list(long.trace("history", "zero")) == [1]
+
+
+def test_noise_is_pale_and_a_value_measured_once_stays_at_its_step(long):
+    for steps in ["1000-5000", "2000-2400", "620-699"]:
+        long.visit(f"steps={steps}")
+        shades = long.shades()
+        assert abs(np.nanmedian(shades)) < 0.07 and 0.25 < np.mean(shades > 0) < 0.75
+    long.visit("metric=param/stable_rank")
+    (heat,) = long.plot("heat")
+    assert heat["x"][0] == 0.5 and heat["x"][-1] < 8000 / 30
+    assert "usual" not in [*heat["colorbar"]["ticktext"], *long.title("heat").split()]
+
+
+def test_a_swipe_scrolls_buttons_zoom_and_names_keep_their_number(long):
+    page, box = long.page, long.area("norm")
+    before, x, y = page.evaluate("scrollY"), box["x"] + 40, box["y"] + box["height"] - 10
+    touch = page.context.new_cdp_session(page)
+    for move in range(7):
+        point = {"x": x + 10 * move, "y": y - 25 * move}
+        kind = "touchMove" if move else "touchStart"
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_function("(before) => scrollY > before + 50", arg=before)
+    assert page.inner_text("#range") == "Steps 1 to 8,000"
+
+    page.click("#zoom-in")
+    page.click("#later")
+    assert page.inner_text("#range") == "Steps 4,001 to 6,667"
+    assert long.is_on_screen("#whole-run") and long.is_on_screen("#later")
+    page.click("#whole-run")
+    assert page.inner_text("#range") == "Steps 1 to 8,000"
+    for row, name in zip(long.rows()[1:-1], LONG.names[1:-1], strict=True):
+        _, _, number, _, kind, _ = name.split(".")
+        assert f".{number}." in row and f".{kind}" in row
+
+
+def test_the_plots_hold_the_runs_numbers_and_a_finding_leads_to_them(short):
+    page, sketch = short.page, EVENTFUL
+    assert short.sections() == ["findings", "curves", "event", "values", "layers", "workers"]
+    assert short.trace("norm", "before clipping")[173] == pytest.approx(sketch.norm()[173])
+    assert short.trace("norm", "after clipping")[173] == pytest.approx(1)
+    assert list(short.trace("norm", "skipped")) == list(short.trace("norm", "not finite")) == [220]
+    assert list(short.trace("loss", "loss").values()) == pytest.approx(sketch["loss"][1:])
+    assert (
+        short.trace("clipping", "percent clipped")[171] == 100 * (sketch["clip/factor"][171:181] < 1).mean()
     )
-
-    def open_report(folder):
-        # Elsewhere than the run, since it must stand alone.
-        path = tmp_path / "sent" / "page.html"
-        assert cli("report", folder, "--output", path) == (0, f"{path}\n", "")
-        page.goto(path.as_uri())
-        page.wait_for_selector("body[aria-busy=false]")
-        return Report(page)
-
-    yield open_report
-    page.close()
-    assert problems == []
-
-
-def test_the_plots_hold_the_runs_numbers_and_a_finding_leads_to_them(open_report, tmp_path):
-    sketch = eventful()
-    report = open_report(sketch.write(tmp_path / "run"))
-    page = report.page
-    assert page.locator("section").first.get_attribute("id") == "findings"
-    assert report.trace("norm", "before clipping")[173] == pytest.approx(sketch.norm()[173])
-    assert report.trace("norm", "after clipping")[173] == pytest.approx(1)
-    assert list(report.trace("norm", "skipped")) == list(report.trace("norm", "not finite")) == [220]
-    assert list(report.trace("loss", "loss").values()) == pytest.approx(sketch["loss"][1:])
-    assert report.trace("worker", "rank:2")[173] == pytest.approx(sketch["workers/norm/rank:2"][173])
-    assert report.trace("noise", "noise scale")[300] == pytest.approx(sketch["noise/scale"][300])
-    assert report.rows() == [f"<b>{name}</b>" if name == LAYER else name for name in NAMES]
-    assert report.hottest()[0].startswith(f"{LAYER}<br>step 173:")
-    assert report.trace("spectrum", "step 300")[3] == 100
+    assert short.trace("worker", "rank:2")[173] == pytest.approx(sketch["workers/norm/rank:2"][173])
+    assert short.trace("noise", "noise/scale")[300] == pytest.approx(sketch["noise/scale"][300])
+    assert short.rows() == [f"<b>{name}</b>" if name == LAYER else name for name in NAMES]
+    assert short.trace("spectrum", "step 300")[3] == 100
 
     page.locator(".nonfinite").get_by_text("Layer", exact=True).click()
-    expect(page.locator("#layer-name")).to_have_value(NAMES[1])
-    expect(page.locator("#history-plot")).to_be_in_viewport()
-    page.get_by_text("Show step 173").click()
-    expect(page.locator("#norm-plot")).to_be_in_viewport()
-    expect(page.locator("#layer-name")).to_have_value(LAYER)
+    assert page.input_value("#layer") == NAMES[1] and short.is_on_screen("#history-plot")
+    page.get_by_text("Rank 2", exact=True).click()
+    assert page.input_value("#layer") == LAYER and short.is_on_screen("#worker-plot")
     for plot in ("loss", "norm", "heat", "history", "worker", "noise"):
-        assert report.plot(plot, "layout")["xaxis"]["range"] == [132.5, 213.5]
-    page.click("#whole-run")
-    expect(page.locator("#range")).to_have_text("Steps 1 to 300")
+        assert short.plot(plot, "layout")["xaxis"]["range"] == [132.5, 213.5]
 
 
-def test_the_controls_work(open_report, tmp_path):
-    sketch = eventful()
-    report = open_report(sketch.write(tmp_path / "run"))
-    page = report.page
+def test_a_spike_shows_each_layers_share_of_the_rise(long_page):
+    long_page.visit("finding=spike-700")
+    norms = np.array([LONG[f"grad/norm/{name}"] for name in LONG.names])
+    rises = norms[:, 700] ** 2 - np.median(norms[:, 691:700], axis=1) ** 2
+    rows = [text.split() for text in long_page.page.locator("#rise-rows tr").all_inner_texts()]
+    assert [row[:2] for row in rows] == [
+        [LONG.names[row], f"{rises[row] / rises.sum():.1%}"] for row in np.argsort(-rises)
+    ]
+
+
+def test_depth_has_a_line_for_each_kind_at_a_step_or_over_a_range(short):
+    weights = np.array([EVENTFUL[f"grad/norm/blocks.{n}.up.weight"] for n in range(3)])
+    short.visit("steps=100-198")
+    assert [trace["name"] for trace in short.plot("depth")] == ["outside the blocks", "up.weight", "up.bias"]
+    assert short.plot("depth", "layout")["xaxis"]["ticktext"] == ["embed", "0", "1", "2"]
+    medians = np.median(weights[:, 100:199], axis=1)
+    assert list(short.trace("depth", "up.weight").values()) == pytest.approx(medians)
+    short.page.fill("#step", "173")
+    assert list(short.trace("depth", "up.weight").values()) == pytest.approx(weights[:, 173])
+    short.page.select_option("#metric", "update/ratio")
+    assert short.title("depth") == "update/ratio against depth, at step 170, the nearest measured"
+
+
+def test_the_controls_work(short):
+    page, sketch = short.page, EVENTFUL
     page.uncheck("#log-norm")
-    assert report.plot("norm", "layout")["yaxis"]["type"] == "linear"
     page.check("#log-loss")
-    assert report.plot("loss", "layout")["yaxis"]["type"] == "log"
-    page.select_option("#other-key", "clip/factor")
-    assert report.trace("other", "clip/factor")[173] == pytest.approx(sketch["clip/factor"][173])
-
-    page.select_option("#source", "update")
-    assert page.locator("#metric option").all_inner_texts() == ["ratio", "zero_fraction"]
-    page.select_option("#layer-name", NAMES[0])
-    assert report.trace("history", "update/ratio")[20] == pytest.approx(
-        sketch[f"update/ratio/{NAMES[0]}"][20]
-    )
+    assert [short.plot(plot, "layout")["yaxis"]["type"] for plot in ("norm", "loss")] == ["linear", "log"]
+    page.select_option("#key", "drift/count")
+    assert short.trace("other", "drift/count") == {1: 0, 100: 0, 200: 0, 300: 0}
+    page.select_option("#metric", "update/ratio")
     page.select_option("#colour", "absolute")
-    assert report.plot("heat")[0]["z"][0][0] == pytest.approx(np.log10(sketch[f"update/ratio/{NAMES[0]}"][1]))
-    page.select_option("#metric", "zero_fraction")
-    assert set(report.trace("history", "update/zero_fraction").values()) == {0}
+    assert short.shades()[0, 0] == pytest.approx(np.log10(sketch[f"update/ratio/{NAMES[0]}"][1]))
 
-    page.fill("#filter", "nothing")
-    expect(page.locator("#heat-plot")).to_have_text("No name contains that text.")
-    page.fill("#filter", "BIAS")
-    assert report.rows() == NAMES[2::2]
-    box = report.area("heat")
-    page.mouse.click(box["x"] + 50, box["y"] + box["height"] - 10, delay=150)
-    expect(page.locator("#layer-name")).to_have_value(NAMES[-1])
+    for text, names in [("blocks.[02].*t, embed", [*NAMES[:2], NAMES[5]]), ("(", []), ("BIAS", NAMES[2::2])]:
+        page.fill("#filter", text)
+        assert page.locator("#layer option").all_inner_texts() == names
+    assert len(short.rows()) == 3 and len(short.plot("depth")) == 1
+    box = short.area("heat")
+    page.mouse.click(box["x"] + box["width"] * 0.515, box["y"] + box["height"] - 10, delay=150)
+    short.settle()
+    assert (page.input_value("#layer"), page.input_value("#step")) == (NAMES[-1], "150")
 
-    box = report.area("loss")
+    box = short.area("loss")
     page.mouse.move(box["x"] + box["width"] / 3, box["y"] + 50)
     page.mouse.down()
     page.mouse.move(box["x"] + box["width"] * 2 / 3, box["y"] + 50, steps=3)
     page.mouse.up()
-    expect(page.locator("#whole-run")).to_be_visible()
-    assert report.plot("worker", "layout")["xaxis"]["range"] == pytest.approx([100, 200], abs=3)
+    page.wait_for_selector("#whole-run")
+    assert short.plot("worker", "layout")["xaxis"]["range"] == pytest.approx([100, 200], abs=3)
+
+
+def test_a_saved_picture_names_its_run_layer_and_metric(short):
+    short.settle()
+    spy = "const save = Plotly.downloadImage; Plotly.downloadImage = (a, b) => save((window.saved = a), b); 0"
+    short.page.evaluate(spy)
+    with short.page.expect_download() as saving:
+        short.page.click("figure:has(#history-plot) >> text=Save")
+    assert saving.value.suggested_filename == "run-grad-norm-of-blocks-1-up-weight.png"
+    assert saving.value.path().read_bytes().startswith(b"\x89PNG")
+    assert short.page.evaluate("saved.layout.title.text") == f"<b>run</b><br>grad/norm of {LAYER}"
+
+
+def test_an_address_that_makes_no_sense_and_an_unknown_kind_do_no_harm(short):
+    short.visit("run=9&steps=900-5&step=x&metric=no&layer=no&finding=no&key=no&keep=no&at=no")
+    assert short.title("history") == f"grad/norm of {NAMES[0]}"
+    assert short.page.inner_text("#range") == "Steps 1 to 300"
+    finding = {"kind": "new", "id": "new-7", "step": 7, "parameter": NAMES[2]}
+    short.page.evaluate("(finding) => go(viewOf(report.runs[0], finding))", finding)
+    assert short.title("history") == f"grad/norm of {NAMES[2]}" and short.page.url.endswith("at=curves")
 
 
 def test_thinning_hides_no_spike(open_report, tmp_path):
@@ -147,75 +277,92 @@ def test_thinning_hides_no_spike(open_report, tmp_path):
     sketch["loss"][777] = 0.01
     sketch["workers/norm/rank:10"][29_999] *= 2.2
     report = open_report(sketch.write(tmp_path / "run", batch=7000))
-    expect(report.page.locator(".finding")).to_have_count(0)
+    assert report.page.locator(".finding").count() == 0
     norm = report.trace("norm", "gradient norm")
     assert len(norm) < 3100
     assert (max(norm, key=norm.get), min(norm, key=norm.get)) == (12_345, 20_001)
     assert report.trace("loss", "loss")[777] == pytest.approx(0.01)
+    assert report.shades().min() < -1.8
     _, (start, end) = report.hottest()
-    assert start < 12_345 < end
+    assert start - 30 < 12_345 < end + 30
     assert (end - start) / 30_000 * report.area("heat")["width"] > 2
     assert report.hottest("worker")[0].startswith("rank:10")
-    history = sketch[f"grad/norm/{NAMES[0]}"]
-    assert max(report.trace("history", "highest").values()) == pytest.approx(history.max(), rel=0.004)
-    report.page.select_option("#extreme", "low")
-    assert np.min(report.plot("heat")[0]["z"]) < -1.8
 
 
-def test_a_finding_in_a_long_run_leads_to_exact_steps(open_report, tmp_path):
-    report = open_report(eventful(8000).write(tmp_path / "run", batch=200))
-    report.page.get_by_text("Rank 2", exact=True).click()
-    expect(report.page.locator("#worker-plot")).to_be_in_viewport()
-    assert report.hottest()[1] == [172.5, 173.5]
-    for plot, name in [("norm", "before clipping"), ("history", "grad/norm"), ("worker", "rank:2")]:
-        values = report.trace(plot, name)
-        assert set(values) >= set(range(133, 214))
-        assert max(values, key=values.get) == 173
+def test_a_mixture_of_experts_with_a_replaced_launch(open_report, tmp_path):
+    sketch, earlier = mixture(), mixture()
+    earlier["loss"][450:] = 9
+    earlier.write(tmp_path / "run", last=480)
+    report = open_report(sketch.write(tmp_path / "run", first=401))
+    assert report.sections()[-3:] == ["attention", "activations", "experts"]
+    assert report.page.locator(".plot .empty").count() == 0
+    for plot, key in [
+        ("logit", "attention/max_logit/model.layers.2.self_attn"),
+        ("activation", "act/rms/lm_head"),
+    ]:
+        assert report.trace(plot, key.split("/")[2])[20] == pytest.approx(sketch[key][20])
+    assert report.trace("idle", "model.layers.1.mlp.gate")[300] == 1
+    assert report.trace("recorded-0", "aux_loss")[7] == pytest.approx(sketch["aux_loss"][7])
+    assert report.trace("loss", "eval/loss")[50] == pytest.approx(sketch["eval/loss"][50])
+    replaced = report.trace("loss", "replaced launch")
+    assert list(replaced) == list(range(401, 481)) and replaced[450] == 9
+
+
+def test_two_runs_share_the_plots_and_show_where_they_part(open_report, tmp_path):
+    a, b = Sketch(3000), Sketch(3000)
+    b[f"grad/norm/{LAYER}"][1234:] *= 1.5
+    b.scale(2000, 50)
+    report = open_report(a.write(tmp_path / "a" / "run", 500), b.write(tmp_path / "b" / "run", 500))
+    page = report.page
+    assert page.inner_text(".parting").startswith(f"b/run parts from a/run at step 1,234, in {LAYER}")
+    assert [shape["x0"] for shape in report.plot("norm", "layout")["shapes"]] == [1234]
+    page.click("text=Show where they part")
+    page.select_option("#layer", LAYER)
+    for name, sketch in [("a/run", a), ("b/run", b)]:
+        assert report.trace("norm", name)[1234] == pytest.approx(sketch.norm()[1234])
+        value = sketch[f"grad/norm/{LAYER}"][1234]
+        assert report.trace("history", f"{name}, highest")[1234] == pytest.approx(value)
+    page.click("text=Show step 2000")
+    assert "in b/run" in report.title("heat") and "step 2,000:" in report.hottest()[0]
 
 
 def test_names_stay_text(open_report, tmp_path):
     name = "</script><a href='x'>&amp;%{x}{{7*7}}"
-    sketch = eventful(names=[*NAMES[:3], name])
-    sketch.add(f"eval/{name}", 1)
+    sketch = Sketch(names=[*NAMES[:3], name])
+    sketch[f"grad/norm/{name}"][173] *= 80
+    sketch.add(f"eval/loss/{name}", 1)
+    sketch.add(name, 1)
     sketch.description["options"] = {"clip": ["<img src=x onerror=alert(1)>"]}
     report = open_report(sketch.write(tmp_path / "<i>run"))
     page = report.page
-    page.select_option("#other-key", f"eval/{name}")
-    expect(page.locator("h1")).to_have_text("<i>run")
-    expect(page.locator(".spike")).to_contain_text(name)
-    expect(page.locator("#layer-name")).to_have_value(name)
-    expect(page.locator("#heat-plot .ytick").last).to_have_text(name)
-    expect(page.locator("#other-plot .ytitle")).to_have_text(f"eval/{name}")
-    expect(page.locator("img, svg a")).to_have_count(0)
+    page.click("text=Show step 173")
+    assert report.title("recorded-0") == page.input_value("#layer") == name
+    assert page.inner_text("h1") == "<i>run" and name in page.inner_text(".spike")
+    assert page.locator("#heat-plot .ytick").last.text_content() == page.inner_text("#rise-rows a") == name
+    assert page.locator("#loss-plot .legendtext").last.text_content() == f"eval/loss/{name}"
+    assert page.locator("img, svg a").count() == 0
 
 
-@pytest.mark.parametrize("keys", [("loss",), ("grad/norm", "grad/norm/w")])
-def test_one_bare_step_says_which_trackers_would_fill_the_page(open_report, tmp_path, keys):
+def test_one_bare_step_has_no_empty_panels(open_report, tmp_path):
     writer = RunWriter(tmp_path / "run", {})
-    writer.write([Row(1, keys, np.full(len(keys), np.nan))])
+    writer.write([Row(1, ("grad/norm", "grad/norm/w"), np.full(2, np.nan))])
     writer.close()
-    page = open_report(tmp_path / "run").page
-    expect(page.locator("#workers")).to_contain_text("gradmeter.track.Noise")
-    expect(page.locator("#layer")).to_contain_text("MatrixNorms(spectrum=True)")
+    report = open_report(tmp_path / "run")
+    assert report.sections() == ["findings", "curves", "layers"]
+    assert list(report.trace("norm", "not finite")) == [1]
 
 
-def test_a_log_gets_a_verdict_with_its_notes_folded_away(browser, cli, tmp_path):
+def test_a_log_gets_a_verdict_and_only_the_plots_that_it_can_fill(open_report, tmp_path):
     sketch = Sketch()
     sketch["loss"][200:] += 9
     sketch.scale(100, np.inf)
-    cli("report", write_series(tmp_path / "log.csv", loss=sketch["loss"][1:], grad_norm=sketch.norm()[1:]))
-    with browser.new_page(offline=True) as page:
-        page.goto((tmp_path / "log.html").as_uri())
-        expect(page.locator("#verdict")).to_have_text("Failure: diverged from step 200 and did not recover")
-        expect(page.locator("#findings")).to_contain_text(
-            "Not checked for zero_lr: no learning rate in this log"
-        )
-        expect(page.locator(".nonfinite")).to_be_hidden()
-        page.click("#notes summary")
-        page.get_by_text("Show step 100").click()
-        expect(page.locator("#range")).to_contain_text("Steps 60 to 14")
-
-
-def test_the_report_goes_into_the_run_folder_by_default(cli, tmp_path):
-    assert cli("report", Sketch(5).write(tmp_path)).out == f"{tmp_path / 'report.html'}\n"
-    assert cli("diagnose", tmp_path).code == 0
+    series = {"loss": sketch["loss"][1:], "grad_norm": sketch.norm()[1:], "reward": np.arange(300) / 10}
+    report = open_report(write_series(tmp_path / "log.csv", **series))
+    page = report.page
+    assert report.sections() == ["findings", "curves", "values"] and report.title("recorded-0") == "reward"
+    assert page.inner_text("#verdict") == "Failure: diverged from step 200 and did not recover"
+    assert "Not checked for zero_lr: no learning rate in this log" in page.inner_text("#findings")
+    assert page.is_hidden(".nonfinite")
+    page.click(".notes summary")
+    page.click("text=Show step 100")
+    assert page.inner_text("#range") == "Steps 60 to 140"

@@ -84,27 +84,35 @@ def diagnose(
 
 @app.command()
 def report(
-    path: RunPath,
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help=f"{_RUN_HELP} Up to 8.")],
     output: Annotated[
         Path | None,
         typer.Option(
             "--output",
             "-o",
             metavar="FILE",
-            help="Where to write it.  [default: PATH/report.html, or beside a log]",
+            help="Where to write it.  [default: PATH/report.html, or beside a log; "
+            "comparison.html for several runs]",
         ),
     ] = None,
+    tolerance: Annotated[
+        float, typer.Option(metavar="REL", help="The relative difference at which runs count as parted.")
+    ] = 1e-4,
     step: Step = None,
     loss: Loss = None,
     norm: Norm = None,
 ) -> None:
-    """Write the findings and plots as one HTML file that works offline."""
+    """Write the findings and plots as one HTML file that works offline.
+
+    Several runs share the plots, which mark the step at which each parts from the first.
+    """
     from ..analysis._report import write_report
     from . import terminal
 
-    (recording,) = _open([path], step, loss, norm)
-    written, _ = write_report(recording, output)
-    terminal.print_remarks(recording)
+    first, *others = _open(paths, step, loss, norm)
+    written, _ = write_report(first, output, others, tolerance)
+    for recording in (first, *others):
+        terminal.print_remarks(recording)
     if written.is_file():
         print(printable(str(written)))
 

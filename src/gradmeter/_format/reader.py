@@ -116,6 +116,18 @@ class RunReader:
             ):
                 yield _read(part, extent)
 
+    def replaced(self) -> list[Iterator[Batch]]:
+        """For each launch that a later one replaced in part or in whole, the steps that are out of sight."""
+
+        def batches(part: Part) -> Iterator[Batch]:
+            return (_read(part, extent) for extent in part.launch.extents if extent.last_step >= part.first)
+
+        return [
+            batches(Part(launch, end, sys.maxsize))
+            for launch, _, end in self._parts
+            if launch.extents[-1].last_step >= end
+        ]
+
     def _visible(self) -> Iterator[tuple[Part, Extent]]:
         """Each extent that has steps of the run's history."""
         for part in self._parts:

@@ -50,9 +50,13 @@ class Comparison:
     """The first difference in the loss and in each learning rate, up to that step."""
 
 
-def compare(a: Recording, b: Recording, tolerance: float) -> Comparison:
+def check_tolerance(tolerance: float) -> None:
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"The tolerance is a relative difference such as 1e-4; got {tolerance}")
+
+
+def compare(a: Recording, b: Recording, tolerance: float) -> Comparison:
+    check_tolerance(tolerance)
     key = next((key for key in (NORM, LOSS) if key in a and key in b), None)
     if key is None:
         raise ValueError(f"{a.reader.path} and {b.reader.path} have neither {NORM} nor {LOSS} in common")

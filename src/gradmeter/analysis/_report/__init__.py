@@ -1,5 +1,6 @@
-"""One HTML file that holds a run's findings and plots, with the code that draws them."""
+"""One HTML file that holds the findings and plots of one run or several, with the code that draws them."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -7,75 +8,64 @@ import jinja2
 import plotly.offline
 
 from ... import __version__
-from .._findings import examine
+from .._compare import check_tolerance
 from .._findings.diagnosis import Diagnosis
-from .._findings.finding import SEVERITIES
-from .._findings.verdict import most_urgent, verdict, worst_severity
 from .._output import replacing
 from .._recording import Recording
-from .curves import CONTEXT, Curves
-from .grids import Grids
+from .contents import Contents
+from .partings import parting, run_names
 from .payload import Payload
-from .spectra import spectra
 
-_MOST_FINDINGS = 200
-_SCRIPTS = ("data.js", "plots.js", "heat.js", "curves.js", "layers.js", "page.js")
+MOST_RUNS = 8
+"""As many as there are colours that can be told apart."""
+_SCRIPTS = (
+    *("data", "names", "view", "plots", "lines", "cells", "heat"),
+    *("curves", "layers", "depth", "parts", "event", "findings", "controls", "page"),
+)
 
 
-def write_report(recording: Recording, path: Path | None) -> tuple[Path, Diagnosis]:
-    """Writes the report, by default into the run folder. Returns its path and the run's diagnosis."""
-    if path is None:
-        source = recording.reader.path
-        path = source / "report.html" if source.is_dir() else source.with_suffix(".html")
-    with replacing(
-        path, recording.reader.files
-    ) as file:  # Opened first, so that a bad path fails before a long run is read.
-        curves, grids = Curves(recording), Grids(recording)
-        diagnosis = examine(recording, [*curves.families, *grids.families], [curves.add, grids.add])
-        findings = diagnosis.findings()
-        shown = sorted(
-            most_urgent(findings, _MOST_FINDINGS), key=lambda own: SEVERITIES.index(own["severity"])
-        )
+def write_report(
+    recording: Recording, path: Path | None, others: Sequence[Recording] = (), tolerance: float = 1e-4
+) -> tuple[Path, Diagnosis]:
+    """Writes a run's report, with `others` in the same plots. Returns its path and the run's diagnosis."""
+    recordings = [recording, *others]
+    if len(recordings) > MOST_RUNS:
+        raise ValueError(f"A report holds up to {MOST_RUNS} runs; got {len(recordings)}")
+    check_tolerance(tolerance)
+    path = path or _default_path(recording.reader.path, bool(others))
+    inputs = [file for own in recordings for file in own.reader.files]
+    with replacing(path, inputs) as file:  # Opened first, so that a bad path fails before a long run is read.
+        names = run_names(recordings)
+        runs = [Contents(own, name) for own, name in zip(recordings, names)]
+        partings = [
+            parting(recording, own, (names[0], name), tolerance) for own, name in zip(others, names[1:])
+        ]
+        steps = [own.step for own in partings if own.step is not None]
         payload = Payload()
         data = {
-            "steps": [recording.first_step, recording.last_step],
-            "findings": shown,
-            "context": CONTEXT,
-            "curves": curves.pack(payload, shown),
-            "marks": curves.marks(payload),
-            **grids.pack(payload, shown),
-            "spectra": spectra(recording, payload),
+            "partings": [own.step for own in partings],
+            "runs": [run.data(payload, steps) for run in runs],
         }
-        assets = files(__package__)
-        template = jinja2.Template(
-            (assets / "page.html").read_text("utf-8"), autoescape=True, undefined=jinja2.StrictUndefined
-        )
+        template = jinja2.Template(_asset("page.html"), autoescape=True, undefined=jinja2.StrictUndefined)
         page = template.render(
-            name=recording.name,
-            summary=recording.summary(),
-            settings=_settings(recording),
-            tiles=curves.tiles(),
-            findings=shown,
-            total=len(findings),
-            verdict=verdict(findings, recording.span),
-            severity=worst_severity(findings) or "none",
-            remarks=recording.reader.remarks,
-            coverage=diagnosis.coverage().sentences(),
+            runs=[run.text() for run in runs],
+            partings=partings,
             version=__version__,
             payload=payload.encode(data),
-            style=(assets / "style.css").read_text("utf-8"),
+            style=_asset("style.css"),
             plotly=plotly.offline.get_plotlyjs(),
-            script="\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS),
+            script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
         )
         file.write(page.encode(errors="replace"))
-    return path, diagnosis
+    return path, runs[0].diagnosis
 
 
-def _settings(recording: Recording) -> dict[str, str]:
-    values = {name: recording.options.get(name) for name in ("clip", "skip", "track")}
-    values["torch"] = recording.description.get("torch")
-    return {
-        name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-        for name, value in values.items()
-        if value
-    }
+def _default_path(source: Path, has_others: bool) -> Path:
+    """A comparison has a name of its own, so that it leaves the first run's report in place."""
+    if source.is_dir():
+        return source / ("comparison.html" if has_others else "report.html")
+    return source.with_suffix(".comparison.html" if has_others else ".html")
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / name).read_text("utf-8")

@@ -1,126 +1,132 @@
-// The plots of the whole model: loss, norm, workers and noise scale.
+// The plots of the whole model: loss, norm, learning rate, clipping rate and recorded values.
 
-const MOST_WORKER_LINES = PALETTE.length;
+const MOST_RECORDED = 8;
+const MOST_RATES = PALETTE.length;
 
-function curveLines(run, entries) {
-  return entries
-    .filter(([key]) => run.curves.has(key))
-    .map(([key, ...look]) => line(run, run.curves.get(key), ...look));
+const runsWith = (key) => report.runs.filter((run) => run.curves.has(key));
+const changes = ({ values }) => values.some((value) => value !== values[0]);
+const allKeys = () => distinct(report.runs.flatMap((run) => [...run.curves.keys()]));
+
+function curveLines(key, name, color) {
+  return runsWith(key).map((run) => line(run.curves.get(key), nameOf(run, name), colourOf(run, color)));
 }
 
-function drawLoss(run) {
-  const loss = run.curves.get("loss");
-  if (!loss)
-    return drawNote("loss-plot", "No loss was recorded. Call meter.record(loss=loss) before each step.");
-  const options = { title: "loss", log: element("log-loss").checked, height: 180, legend: false };
-  return drawLines(run, "loss-plot", [line(run, loss, "loss", "#39445a"), notFinite(loss)], options);
+function replacedLines(key) {
+  return report.runs.flatMap((run) =>
+    run.replaced
+      .filter((curve) => curve.key === key)
+      .map((curve, i) => ({
+        ...line(curve, nameOf(run, "replaced launch", ", replaced"), colourOf(run, GREY), { width: 1 }),
+        opacity: hasSeveralRuns() ? 0.4 : 1,
+        legendgroup: `replaced ${run.number}`,
+        showlegend: i === 0,
+      })),
+  );
 }
 
-function drawNorm(run) {
-  const norm = run.curves.get("grad/norm");
-  if (!norm) return drawNote("norm-plot", "The run has no grad/norm.");
-  const clipped = run.curves.has("clip/norm_after");
-  const spikes = run.findings.filter(({ kind }) => kind === "spike");
-  const [from, to] = stepRange(run);
-  const rings = spikes.filter(({ step }) => from <= step && step <= to);
-  const traces = [
-    ...curveLines(run, [
-      ["clip/norm_after", "after clipping", AMBER],
-      ["grad/norm", clipped ? "before clipping" : "gradient norm", BLUE],
-    ]),
-    {
-      x: rings.map(({ step }) => step),
-      y: rings.map(({ evidence }) => evidence.norm),
-      name: "spike",
-      mode: "markers",
-      marker: { color: RED, size: 11, symbol: "circle-open", line: { width: 2 } },
-      hoverinfo: "skip",
-    },
-    marks(run.marks.nonfinite, "not finite", "#111", "x"),
-    marks(run.marks.skipped, "skipped", RED, "triangle-up", 0.03),
-  ];
-  return drawLines(run, "norm-plot", traces, {
-    title: "gradient norm",
-    log: element("log-norm").checked,
-    height: 250,
-  });
+function lossFigure() {
+  const evaluations = report.runs.flatMap((run) =>
+    run.evaluation.map((key, i) => {
+      const look = { width: 2, dash: hasSeveralRuns() ? "dot" : "solid" };
+      return line(run.curves.get(key), nameOf(run, key, `, ${key}`), colourOf(run, PALETTE[i + 1]), look);
+    }),
+  );
+  const lines = [...replacedLines("loss"), ...curveLines("loss", "loss", INK), ...evaluations];
+  return linesFigure("loss", lines, { log: view.loss === "log", runs: report.runs });
 }
 
-function drawOther(run) {
-  const key = element("other-key").value;
-  const curve = run.curves.get(key);
-  if (!curve) return drawNote("other-plot", "");
-  const options = {
-    title: key,
-    log: !key.startsWith("lr/") && curve.values.every((value) => value > 0),
-    height: 140,
-    legend: false,
+function spikeRings(run) {
+  const [from, to] = shownSteps();
+  const spikes = run.findings.filter(({ kind, step }) => kind === "spike" && from <= step && step <= to);
+  return {
+    x: spikes.map(({ step }) => step),
+    y: spikes.map(({ evidence }) => evidence.norm),
+    name: "spike",
+    legendgroup: "spike",
+    mode: "markers",
+    marker: { color: RED, size: 11, symbol: "circle-open", line: { width: 2 } },
+    hoverinfo: "skip",
   };
-  return drawLines(run, "other-plot", [line(run, curve, key, PALETTE[2]), notFinite(curve)], options);
 }
 
-function workerLines(run, grid, side) {
-  return grid.names.flatMap((name, row) => {
-    const curve = gridRow(grid, row, side);
-    const chosen = name === `rank:${state.finding?.rank}`;
-    const broken = {
-      ...notFinite(gridRow(grid, row)),
-      name: `${label(name)} not finite`,
-      hovertemplate: " ",
-    };
-    broken.marker.color = PALETTE[row];
-    return [line(run, curve, name, PALETTE[row], chosen ? 2.4 : 1.2), broken];
-  });
+function normFigure() {
+  const after = hasSeveralRuns() ? [] : curveLines("clip/norm_after", "after clipping", AMBER);
+  for (const trace of after) trace.meta.broken = [];
+  const before = curveLines("grad/norm", after.length ? "before clipping" : "gradient norm", BLUE);
+  const extra = report.runs.flatMap((run) => [
+    spikeRings(run),
+    marks(run.skips, "skipped", colourOf(run, RED), "triangle-up", 0.03),
+  ]);
+  const options = { log: view.norm === "log", height: 230, extra, runs: runsWith("grad/norm") };
+  return linesFigure("gradient norm", [...replacedLines("grad/norm"), ...after, ...before], options);
 }
 
-function drawWorkerNorms(run) {
-  const grid = findGrid(run, "workers", "norm");
-  if (!grid)
-    return drawNote(
-      "worker-plot",
-      "To see each worker's own norm, add gradmeter.track.Noise(batch_size) to track=.",
-    );
-  if (grid.names.length > MOST_WORKER_LINES) {
-    return drawHeat(run, "worker-plot", grid, {
-      rows: [...grid.names.keys()],
-      side: "high",
-      relative: true,
-      chosen: `rank:${state.finding?.rank}`,
-    });
-  }
-  return drawLines(run, "worker-plot", workerLines(run, grid, "high"), {
-    title: "norm before reduction",
-    log: true,
-  });
+function rateFigure() {
+  const groups = allKeys().filter((key) => /^lr\/\d+$/.test(key));
+  const lines = groups
+    .slice(0, hasSeveralRuns() ? 1 : MOST_RATES)
+    .flatMap((key, i) => curveLines(key, key, PALETTE[(i + 2) % PALETTE.length]));
+  return linesFigure("learning rate", lines, { height: 150, runs: runsWith("lr/0") });
 }
 
-function drawAgreement(run) {
-  const grid = findGrid(run, "workers", "agreement");
-  if (grid?.names.length > MOST_WORKER_LINES) {
-    return drawHeat(run, "agreement-plot", grid, {
-      rows: [...grid.names.keys()],
-      side: "low",
-      relative: false,
-    });
-  }
-  const traces = [
-    ...(grid ? workerLines(run, grid, "low") : []),
-    ...curveLines(run, [["workers/correlation", "mean correlation", "#39445a"]]),
-  ];
-  if (!traces.length)
-    return drawNote(
-      "agreement-plot",
-      "To see whether workers agree, add gradmeter.track.Correlation() to track=.",
-    );
-  return drawLines(run, "agreement-plot", traces, { title: "cosine with the others", height: 190 });
+function clipRateFigure() {
+  const runs = report.runs.filter((run) => run.clipRate);
+  const lines = runs.map((run) => line(run.clipRate, nameOf(run, "percent clipped"), colourOf(run, AMBER)));
+  const figure = linesFigure("clipping rate, % of steps", lines, { height: 150, runs });
+  figure.layout.yaxis.range = [-4, 104];
+  return figure;
 }
 
-function drawNoise(run) {
-  const scale = run.curves.get("noise/scale");
-  if (!scale)
-    return drawNote("noise-plot", "To estimate it, add gradmeter.track.Noise(batch_size) to track=.");
-  if (!scale.values.some(Number.isFinite))
-    return drawNote("noise-plot", "It needs at least two workers or micro-batches in a step.");
-  const options = { title: "examples", log: !scale.values.some((value) => value <= 0), height: 190 };
-  return drawLines(run, "noise-plot", [line(run, scale, "noise scale", PALETTE[3])], options);
+// Any key is on a logarithmic axis if its values, zeros aside, are spread over more than a factor of 30.
+function keyFigure(key, title = key) {
+  const lines = curveLines(key, key, PALETTE[3]);
+  const sizes = Float64Array.from(lines.flatMap(({ y }) => y.filter((value) => value > 0))).sort();
+  const log = !isLinear(key) && sizes.at(-1) > 30 * sizes[0];
+  return linesFigure(title, lines, { log, height: 150, runs: runsWith(key) });
+}
+
+// The recorded values that get a plot each. One that another tool logs and never changes is a setting.
+function recordedKeys() {
+  const keysOf = (run) => run.recorded.filter((key) => !run.isLog || changes(run.curves.get(key)));
+  return distinct(report.runs.flatMap(keysOf)).slice(0, MOST_RECORDED);
+}
+
+// The keys that are left for the list.
+function otherKeys() {
+  const evaluations = report.runs.flatMap((run) => run.evaluation);
+  const plotted = ["loss", "grad/norm", "clip/norm_after", "lr/0", ...evaluations, ...recordedKeys()];
+  plotted.push(...WHOLE_PLOTS.map(({ key }) => key));
+  return allKeys().filter((key) => !plotted.includes(key));
+}
+
+function chosenKey() {
+  const keys = otherKeys();
+  const isLively = (key) => runsWith(key).some((run) => changes(run.curves.get(key)));
+  return keys.find((key) => key === view.key) ?? keys.find(isLively) ?? keys[0];
+}
+
+function curvePanels() {
+  const has = (key) => runsWith(key).length > 0;
+  const main = { section: "curves", isWide: true };
+  const small = { section: "values" };
+  return [
+    has("loss") && { ...main, id: "loss", figure: lossFigure, uses: ["loss"], controls: ["log-loss-label"] },
+    has("grad/norm") && {
+      ...main,
+      id: "norm",
+      figure: normFigure,
+      uses: ["norm"],
+      controls: ["log-norm-label"],
+    },
+    has("lr/0") && { ...small, id: "rate", figure: rateFigure },
+    report.runs.some((run) => run.clipRate) && { ...small, id: "clipping", figure: clipRateFigure },
+    ...recordedKeys().map((key, i) => ({ ...small, id: `recorded-${i}`, figure: () => keyFigure(key) })),
+    chosenKey() && {
+      ...small,
+      id: "other",
+      figure: () => keyFigure(chosenKey()),
+      uses: ["key"],
+      controls: ["key-label"],
+    },
+  ].filter(Boolean);
 }

@@ -1,12 +1,11 @@
 """The report's whole-model curves, thinned so that no peak is lost."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._catalog import NORM
-from .._findings.finding import Finding
+from ..._format.reader import RunReader
+from .._catalog import LOSS, NORM, RATES
 from .._recording import Recording
 from .._tables import Block, Table, empty, join
 from .payload import Payload
@@ -15,49 +14,69 @@ _IN_FULL = (NORM, "loss", "clip/norm_after", "clip/factor", "skip/skipped")
 _BINS = 1500
 _OTHER_BINS = 100_000
 """Shared among the other curves."""
+_RATE_BINS = 200
+_LEAST_RATE_STEPS = 10
+_MOST_REPLACED = 8
 CONTEXT = 40
-"""The steps on each side of a finding that are never thinned."""
+"""The logged steps on each side of a finding that are never thinned."""
 
 
 class Curves:
     def __init__(self, recording: Recording) -> None:
-        self._first, self._span = recording.first_step, recording.last_step - recording.first_step + 1
-        self.families = recording.whole_keys
-        self._other_bins = min(_BINS, 4 + _OTHER_BINS // max(1, len(self.families)))
-        self._parts = {key: [empty(1)] for key in (*self.families, *_IN_FULL)}
+        self._span = recording.span
+        self._keys = [key for key in recording.whole_keys if not key.startswith("meter/")]
+        # A block holds each key once, and the detectors read the rates as one family.
+        self._rates = {f"lr/{group}": row for row, group in enumerate(recording.subjects(RATES))}
+        self.families = [RATES, *(key for key in self._keys if key not in self._rates)]
+        self._other_bins = min(_BINS, 4 + _OTHER_BINS // max(1, len(self._keys)))
+        self._parts = {key: [empty(1)] for key in (*self._keys, *_IN_FULL)}
 
     def add(self, block: Block) -> None:
-        for key in self.families:
-            table = block[key]
+        for key in self._keys:
+            table = _row(block[RATES], self._rates[key]) if key in self._rates else block[key]
             # The main curves stay whole until it is known which steps the findings are about.
-            keep = np.arange(len(table.steps)) if key in _IN_FULL else self._extremes(table, self._other_bins)
+            keep = (
+                np.arange(len(table.steps))
+                if key in _IN_FULL
+                else _extremes(table, self._span, self._other_bins)
+            )
             self._parts[key].append(table.select(keep))
 
-    def pack(self, payload: Payload, findings: Sequence[Finding]) -> list[dict[str, Any]]:
-        moments = np.array([finding["step"] for finding in findings], np.int64)
-        near = (moments[:, None] + np.arange(-CONTEXT, CONTEXT + 1)).ravel()
+    def pack(self, payload: Payload, moments: np.ndarray) -> list[dict[str, Any]]:
         packed = []
-        for key in self.families:
+        for key in self._keys:
             table = self._whole(key)
+            keep = _extremes(table, self._span, _BINS if key in _IN_FULL else self._other_bins)
             if key in _IN_FULL:
-                table = table.select(
-                    np.union1d(self._extremes(table, _BINS), np.flatnonzero(np.isin(table.steps, near)))
-                )
-            else:
-                table = table.select(self._extremes(table, self._other_bins))
-            packed.append(
-                {"key": key, "steps": payload.steps(table.steps), "values": payload.floats(table.row)}
-            )
+                near = np.searchsorted(table.steps, moments)[:, None] + np.arange(-CONTEXT, CONTEXT + 1)
+                keep = np.union1d(keep, near[(near >= 0) & (near < len(table.steps))])
+            packed.append(_pack(payload, key, table.select(keep)))
         return packed
 
-    def marks(self, payload: Payload) -> dict[str, Any]:
-        """The steps that were skipped, and those that were not finite: at most one in each bin."""
-        skips, norms = self._whole("skip/skipped"), self._whole(NORM)
-        marked = {"skipped": skips.steps[skips.row == 1], "nonfinite": norms.steps[np.isinf(norms.row)]}
+    def context(self) -> int:
+        """`CONTEXT` in steps, which is more in a log that has only every Nth."""
+        gaps = np.diff(max((self._whole(key).steps for key in (LOSS, NORM)), key=len))
+        return CONTEXT * (int(np.median(gaps)) if len(gaps) else 1)
+
+    def clip_rate(self, payload: Payload) -> dict[str, Any] | None:
+        """The percentage of steps that were clipped, in each of some stretches of the run."""
+        steps, (factors,) = self._whole("clip/factor")
+        if not len(steps):
+            return None
+        starts = np.arange(0, len(steps), max(_LEAST_RATE_STEPS, len(steps) // _RATE_BINS))
+        ends = np.append(starts[1:], len(steps))
+        rates = 100 * np.add.reduceat(factors < 1, starts, dtype=np.int64) / (ends - starts)
         return {
-            name: payload.steps(steps[np.unique(self._bins(steps, _BINS), return_index=True)[1]])
-            for name, steps in marked.items()
+            "first": payload.steps(steps[starts]),
+            "last": payload.steps(steps[ends - 1]),
+            "values": payload.floats(rates),
         }
+
+    def skips(self, payload: Payload) -> dict[str, Any]:
+        """The steps that were skipped: at most one in each bin."""
+        skips = self._whole("skip/skipped")
+        steps = skips.steps[skips.row == 1]
+        return payload.steps(steps[np.unique(_bins(steps, self._span, _BINS), return_index=True)[1]])
 
     def tiles(self) -> dict[str, str]:
         """The headline numbers, by label."""
@@ -81,16 +100,37 @@ class Curves:
     def _whole(self, key: str) -> Table:
         return join(self._parts[key])
 
-    def _bins(self, steps: np.ndarray, count: int) -> np.ndarray:
-        return (steps - self._first) // -(-self._span // count)
 
-    def _extremes(self, table: Table, count: int) -> np.ndarray:
-        """The columns of each bin's lowest and highest finite value and a non-finite one, and the ends."""
-        if not len(table.steps):
-            return np.arange(0)
-        groups = 2 * self._bins(table.steps, count) + ~np.isfinite(table.row)
-        order = np.lexsort((table.row, groups))
-        edges = np.flatnonzero(np.diff(groups[order]))
-        return np.unique(
-            np.concatenate([order[edges], order[edges + 1], order[[0, -1]], [0, len(order) - 1]])
-        )
+def replaced_curves(recording: Recording, payload: Payload) -> list[dict[str, Any]]:
+    """The loss and the norm in the steps that later launches replaced, for the last few launches."""
+    reader, packed = recording.reader, []
+    for batches in reader.replaced()[-_MOST_REPLACED:] if isinstance(reader, RunReader) else ():
+        blocks = list(recording.tabulate(batches, [LOSS, NORM]))
+        for key in (LOSS, NORM):
+            table = join([empty(1), *(block[key] for block in blocks)])
+            if len(table.steps):
+                span = int(table.steps[0]), int(table.steps[-1])
+                packed.append(_pack(payload, key, table.select(_extremes(table, span, _BINS // 3))))
+    return packed
+
+
+def _row(table: Table, row: int) -> Table:
+    return Table(table.steps, table.values[row : row + 1]).select(~np.isnan(table.values[row]))
+
+
+def _pack(payload: Payload, key: str, table: Table) -> dict[str, Any]:
+    return {"key": key, "first": payload.steps(table.steps), "values": payload.floats(table.row)}
+
+
+def _bins(steps: np.ndarray, span: tuple[int, int], count: int) -> np.ndarray:
+    return (steps - span[0]) // -((span[0] - span[1] - 1) // count)
+
+
+def _extremes(table: Table, span: tuple[int, int], count: int) -> np.ndarray:
+    """The columns of each bin's lowest and highest finite value and a non-finite one, and the ends."""
+    if not len(table.steps):
+        return np.arange(0)
+    groups = 2 * _bins(table.steps, span, count) + ~np.isfinite(table.row)
+    order = np.lexsort((table.row, groups))
+    edges = np.flatnonzero(np.diff(groups[order]))
+    return np.unique(np.concatenate([order[edges], order[edges + 1], order[[0, -1]], [0, len(order) - 1]]))

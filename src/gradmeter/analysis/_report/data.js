@@ -1,6 +1,11 @@
 // Unpacks what payload.py packed. In every array, NaN is "not measured" and Infinity is "not finite".
+//
+// A series has `values`, and the steps `first` and `last` that each stands for: one step, or a bin of them.
+// A grid is a series with a row for each of its `names`, and a `low` and a `high` in place of each value.
 
-async function loadRun() {
+let report;
+
+async function loadReport() {
   const text = atob(document.getElementById("payload").textContent);
   const packed = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) packed[i] = text.charCodeAt(i);
@@ -9,17 +14,14 @@ async function loadRun() {
   const headerEnd = 4 + new DataView(buffer).getUint32(0, true);
   const body = new Uint8Array(buffer, headerEnd);
   const header = new TextDecoder().decode(buffer.slice(4, headerEnd));
-  const run = JSON.parse(header, (_, value) => (value?.bytes ? unpack(body, value) : value));
+  report = JSON.parse(header, (_, value) => (value?.bytes ? unpack(body, value) : value));
 
-  run.curves = new Map(run.curves.map((curve) => [curve.key, curve]));
-  for (const grid of run.grids) grid.names = run.names[grid.names];
-  let offset = 0;
-  for (const matrix of run.spectra.matrices) {
-    matrix.rows = matrix.steps.map(() =>
-      run.spectra.values.subarray(offset, (offset += matrix.indices.length)),
-    );
-  }
-  return run;
+  report.runs.forEach(arrangeRun);
+  const ends = report.runs.flatMap((run) => [
+    ...run.steps,
+    ...run.replaced.flatMap(({ first }) => [first[0], first.at(-1)]),
+  ]);
+  report.steps = [Math.min(...ends), Math.max(...ends)];
 }
 
 function unpack(body, { at, count, bytes, running }) {
@@ -33,36 +35,56 @@ function unpack(body, { at, count, bytes, running }) {
   return values;
 }
 
-// A thinned grid gives way to its exact steps when the page is zoomed in on a finding.
-function findGrid(run, source, metric) {
-  const grid = run.grids.find((found) => found.source === source && found.metric === metric);
-  const [from, to] = state.range ?? [NaN, NaN];
-  const detail = grid?.details.find(({ steps }) => steps[0] - 1 <= from && to <= steps.at(-1) + 1);
-  return detail ? { ...grid, ...detail, low: null } : grid;
+function arrangeRun(run, number) {
+  run.number = number;
+  for (const curve of [...run.curves, ...run.replaced]) curve.last = curve.first;
+  for (const grid of run.grids) {
+    grid.names = run.names[grid.names];
+    grid.hasBins = grid.low.length > 0;
+    grid.low = allLows(grid);
+  }
+  run.curves = new Map(run.curves.map((curve) => [curve.key, curve]));
+  run.grids = new Map(run.grids.map((grid) => [grid.key, grid]));
+  let offset = 0;
+  for (const matrix of run.spectra.matrices) {
+    matrix.rows = matrix.steps.map(() =>
+      run.spectra.values.subarray(offset, (offset += matrix.indices.length)),
+    );
+  }
 }
 
-// One subject of a grid as a curve. `side` is "high" or "low".
-function gridRow(grid, row, side = "high") {
-  const count = grid.steps.length;
-  return { steps: grid.steps, values: (grid[side] ?? grid.high).subarray(row * count, (row + 1) * count) };
+// Lows are stored for bins alone, since a single step's is its high.
+function allLows({ first, last, low, high, hasBins }) {
+  if (!hasBins) return high;
+  let next = 0;
+  return high.map((value, i) => (first[i % first.length] < last[i % first.length] ? low[next++] : value));
 }
 
-// The columns within `range`, and one more on each side so that lines reach the edges.
-function visible(steps, [from, to]) {
-  let first = 0;
-  let end = steps.length;
-  while (first + 1 < end && steps[first + 1] <= from) first++;
-  while (end - 2 >= first && steps[end - 2] >= to) end--;
-  return [first, end];
+// One subject of a grid as a series. `side` is "high" or "low".
+function gridRow(grid, row, side) {
+  const { first, last } = grid;
+  return { first, last, values: grid[side].subarray(row * first.length, (row + 1) * first.length) };
+}
+
+// The columns that touch a range of steps, with `spare` more on each side.
+function columnsIn({ first, last }, [from, to], spare = 0) {
+  let start = 0;
+  let end = first.length;
+  while (start < end && last[start] < from) start++;
+  while (end > start && first[end - 1] > to) end--;
+  return span(Math.max(0, start - spare), Math.min(first.length, end + spare));
+}
+
+const span = (start, end) => Array.from({ length: end - start }, (_, i) => start + i);
+const distinct = (values) => [...new Set(values)];
+
+// At most `most` of some items, evenly spaced.
+function spaced(items, most) {
+  if (items.length <= most) return items;
+  return span(0, most).map((i) => items[Math.floor(((i + 0.5) * items.length) / most)]);
 }
 
 function median(values) {
-  const sorted = values.filter((value) => Number.isFinite(value) && value !== 0).sort();
-  return sorted[sorted.length >> 1];
-}
-
-function format(value) {
-  if (!Number.isFinite(value)) return Number.isNaN(value) ? "not measured" : "not finite";
-  const size = Math.abs(value);
-  return size && (size < 1e-3 || size >= 1e6) ? value.toExponential(2) : String(Number(value.toPrecision(3)));
+  const sorted = new Float64Array(values.filter(Number.isFinite)).sort();
+  return sorted[sorted.length >> 1] ?? NaN;
 }

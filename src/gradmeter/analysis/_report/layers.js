@@ -1,66 +1,106 @@
-// The heat map of layers, and one layer's history and spectra.
+// The chosen metric in all layers, and the chosen layer's history and spectra.
 
-const chosenGrid = (run) => findGrid(run, element("source").value, element("metric").value);
+const NO_MATCH = "No name matches the filter.";
 
-// Grids whose subjects are parameters, as opposed to ranks.
-const layerGrids = (run) => run.grids.filter((grid) => !/^rank:\d+$/.test(grid.names[0]));
+const withFilter = (title) => (view.filter.trim() ? `${title}, in ${view.filter.trim()}` : title);
+const withRun = (title) => (hasSeveralRuns() ? `${title} in ${chosenRun().name}` : title);
 
-function drawLayers(run) {
-  const grid = chosenGrid(run);
-  if (!grid) return drawNote("heat-plot", "The run has no keys for single parameters.");
-  const wanted = element("filter").value.trim().toLowerCase();
-  const rows = [...grid.names.keys()].filter((row) => grid.names[row].toLowerCase().includes(wanted));
-  if (!rows.length) return drawNote("heat-plot", "No name contains that text.");
-  element("colour").disabled = isLinear(grid);
-  const relative = element("colour").value === "relative";
-  return drawHeat(run, "heat-plot", grid, {
+function layersFigure(width) {
+  const grid = chosenGrid();
+  if (!grid) return { title: "", note: `${chosenRun().name} has no keys for single layers.` };
+  const rows = filteredRows(grid);
+  const title = withFilter(withRun(`${grid.key} by layer`));
+  if (!rows.length) return { title, note: NO_MATCH };
+  const tallest = rows.length > 150 ? 750 : 560;
+  return heatFigure(title, grid, width, {
     rows,
-    relative,
-    side: element("extreme").value,
-    chosen: state.layer,
+    tallest,
+    colour: view.colour,
+    keep: view.keep,
+    chosen: chosenLayer(),
   });
 }
 
-function drawHistory(run) {
-  const grid = chosenGrid(run);
-  const row = grid?.names.indexOf(state.layer) ?? -1;
-  if (row < 0) return drawNote("history-plot", "This metric was not measured for this parameter.");
+// One line, or where steps were thinned, a band from each bin's lowest value to its highest.
+function historyLines(run, grid, row) {
+  const color = colourOf(run, BLUE);
   const [high, low] = ["high", "low"].map((side) => gridRow(grid, row, side));
-  const key = `${grid.source}/${grid.metric}`;
-  const traces = grid.low
-    ? [
-        line(run, low, "lowest", "#8fb1e6", 1),
-        { ...line(run, high, "highest", BLUE, 1.2), fill: "tonexty", fillcolor: "#2563c922" },
-      ]
-    : [line(run, high, key, BLUE)];
-  const log = !isLinear(grid) && !low.values.some((value) => value <= 0);
-  return drawLines(run, "history-plot", [...traces, notFinite(high)], { title: key, log, height: 280 });
+  if (!grid.hasBins) return [line(high, nameOf(run, grid.key), color)];
+  const lowest = line(low, nameOf(run, "lowest", ", lowest"), color, { width: 1 });
+  lowest.meta.broken = [];
+  return [
+    { ...lowest, opacity: 0.45 },
+    line(high, nameOf(run, "highest", ", highest"), color, { width: 1.2 }),
+  ];
 }
 
-function drawSpectrum(run) {
-  const { matrices } = run.spectra;
-  const source = element("spectrum-source").value;
-  const matrix = matrices.find((found) => found.source === source && found.name === state.layer);
-  if (!matrix) {
-    const advice = "To see singular values, add gradmeter.track.MatrixNorms(spectrum=True) to track=.";
-    return drawNote("spectrum-plot", matrices.length ? "No spectrum was kept for this parameter." : advice);
-  }
+function historyFigure() {
+  const [key, layer] = [chosenGrid()?.key, chosenLayer()];
+  if (layer === undefined) return { title: "", note: NO_MATCH };
+  const runs = report.runs.filter((run) => run.grids.get(key)?.names.includes(layer));
+  const lines = runs.flatMap((run) => {
+    const grid = run.grids.get(key);
+    return historyLines(run, grid, grid.names.indexOf(layer));
+  });
+  return linesFigure(`${key} of ${layer}`, lines, { log: !isLinear(key), height: 230, runs });
+}
+
+const spectrumSources = () => distinct(chosenRun().spectra.matrices.map(({ source }) => source));
+
+function chosenSpectrumSource() {
+  const sources = spectrumSources();
+  return [view.spectrum, "param"].find((source) => sources.includes(source)) ?? sources[0];
+}
+
+function spectrumFigure() {
+  const [source, layer] = [chosenSpectrumSource(), chosenLayer()];
+  const matrix = chosenRun().spectra.matrices.find(
+    (found) => found.source === source && found.name === layer,
+  );
+  if (!matrix) return { title: "singular values", note: "No spectrum was kept for this layer." };
   const traces = matrix.rows.map((values, i) => ({
     x: matrix.indices,
     y: Array.from(values, (value) => (Number.isFinite(value) ? value : null)),
-    name: `step ${matrix.steps[i].toLocaleString("en")}`,
+    name: `step ${count(matrix.steps[i])}`,
     mode: values.length > 1 ? "lines" : "markers",
     line: { width: 1.6, color: `hsl(218, 68%, ${80 - (55 * (i + 1)) / matrix.rows.length}%)` },
     hovertemplate: "%{y:.4~g}",
   }));
-  const layout = {
-    ...baseLayout(280),
-    hovermode: "x unified",
-    showlegend: true,
-    legend: { font: { size: 11 } },
-  };
-  valueAxis(layout, "singular value", true, traces);
-  Object.assign(layout.xaxis, { title: { text: "index", standoff: 4 }, fixedrange: true });
-  Object.assign(layout.margin, { t: 8, b: 40 });
-  return draw("spectrum-plot", traces, layout);
+  const layout = { ...baseLayout(230), hovermode: "x unified", showlegend: true };
+  valueAxis(layout, traces, true);
+  return { title: `singular values of the ${source} of ${layer}, by index`, traces, layout };
+}
+
+function layerPanels() {
+  if (!report.runs.some((run) => layerGrids(run).length)) return [];
+  const hasSpectra = report.runs.some((run) => run.spectra.matrices.length);
+  const [section, uses] = ["layers", ["metric", "layer", "filter"]];
+  return [
+    {
+      section,
+      id: "heat",
+      figure: layersFigure,
+      uses: [...uses, "colour", "keep"],
+      controls: ["colour-label", "keep-label"],
+      isWide: true,
+      choosesLayer: true,
+    },
+    { section, id: "history", figure: historyFigure, uses, isWide: !hasSpectra },
+    hasSpectra && {
+      section,
+      id: "spectrum",
+      figure: spectrumFigure,
+      uses: [...uses, "spectrum"],
+      controls: ["spectrum-label"],
+    },
+    {
+      section,
+      id: "depth",
+      figure: depthFigure,
+      uses,
+      controls: ["step-label"],
+      isWide: true,
+      choosesLayer: true,
+    },
+  ].filter(Boolean);
 }

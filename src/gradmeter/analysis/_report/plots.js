@@ -1,28 +1,25 @@
-// What the plots share: the page's state, a common axis of steps, and the two kinds of plot.
+// What all plots share: colours, axes, drawing and saving.
+//
+// A figure is { title, traces, layout }, or { title, note } if there is nothing to draw. It names its `runs`,
+// unless it is of the chosen one.
 
-const state = { range: null, finding: null };
+const INK = "#39445a";
 const BLUE = "#2563c9";
 const RED = "#d12f35";
 const AMBER = "#e08a00";
+const GREEN = "#1a9872";
 const GREY = "#a3abb8";
-const PALETTE = [BLUE, AMBER, "#1a9872", "#9353c7", "#18a0c2", "#8c6844", "#d55fa4", "#67728a"];
+const PALETTE = [BLUE, AMBER, GREEN, "#9353c7", "#18a0c2", "#8c6844", "#d55fa4", "#67728a"];
 const FONT = { family: getComputedStyle(document.documentElement).fontFamily, size: 12, color: "#5d6878" };
-const CONFIG = {
-  responsive: true,
-  displaylogo: false,
-  showTips: false,
-  doubleClick: false,
-  modeBarButtons: [["toImage"]],
-};
+// Plots are given their size, and drawn again when the page's width changes.
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
 
 const element = (id) => document.getElementById(id);
 
-// Plotly reads labels as HTML, and names come from users.
-const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-
-function stepRange(run) {
-  const margin = Math.max(0.5, (run.steps[1] - run.steps[0]) / 150);
-  return state.range ?? [run.steps[0] - margin, run.steps[1] + margin];
+function make(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
 }
 
 function baseLayout(height) {
@@ -30,125 +27,123 @@ function baseLayout(height) {
   return {
     height,
     font: FONT,
-    margin: { l: 64, r: 16, t: 26, b: 28 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-    modebar: { bgcolor: "#fff" },
+    margin: { l: 58, r: 14, t: 6, b: 26 },
+    legend: {
+      orientation: "h",
+      x: 0,
+      y: 1,
+      yanchor: "bottom",
+      font: { size: 11 },
+      tracegroupgap: 0,
+      maxheight: 1,
+    },
     hoverlabel: {
       bgcolor: "#fff",
       bordercolor: "#c8ced8",
       font: { ...FONT, color: "#1c2330" },
       namelength: -1,
     },
-    xaxis: { ...axis, showline: true },
+    xaxis: { ...axis, showline: true, fixedrange: true },
     yaxis: { ...axis, fixedrange: true },
   };
 }
 
-function stepLayout(run, height) {
+// The axis of steps, with a line at the chosen step and where each run parts from the first.
+function stepLayout(height) {
   const layout = baseLayout(height);
-  const range = stepRange(run);
+  const [from, to] = shownSteps();
+  const margin = Math.max(0.5, isZoomed() ? 0 : (to - from) / 150);
   Object.assign(layout.xaxis, {
-    range: [...range],
+    range: [from - margin, to + margin],
+    fixedrange: false,
     tickformat: ",d",
     hoverformat: ",d",
-    dtick: range[1] - range[0] < 12 ? 1 : undefined,
+    tickangle: 0,
+    dtick: to - from < 6 ? 1 : undefined,
   });
-  const step = state.finding?.step;
-  const line = { color: RED, width: 1, dash: "dot" };
-  layout.shapes =
-    step === undefined
-      ? []
-      : [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, layer: "below" }];
+  const upright = (step, color, dash) => {
+    const line = { color, dash, width: 1 };
+    return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, layer: "below" };
+  };
+  layout.shapes = [
+    ...report.partings.map((step, i) => upright(step, PALETTE[i + 1], "dash")),
+    upright(chosenStep(), RED, "dot"),
+  ].filter(({ x0 }) => x0 !== null);
   return layout;
 }
 
-function valueAxis(layout, title, log, traces) {
-  const values = traces
-    .filter((trace) => !trace.yaxis)
-    .flatMap((trace) => trace.y)
-    .filter((y) => y > 0);
-  const decades = Math.log10(
-    values.reduce((a, b) => Math.max(a, b), 0) / values.reduce((a, b) => Math.min(a, b), Infinity),
-  );
-  const logarithmic = log && decades > 0;
+// Makes the axis logarithmic, if that is wanted and no value is negative. Returns whether it did.
+function valueAxis(layout, traces, log) {
+  let [least, most, hasNegative, hasZero] = [Infinity, 0, false, false];
+  for (const value of traces.flatMap((trace) => (trace.yaxis ? [] : trace.y))) {
+    if (value > 0) [least, most] = [Math.min(least, value), Math.max(most, value)];
+    hasNegative ||= value < 0;
+    hasZero ||= value === 0;
+  }
+  const decades = Math.log10(most / least);
+  const isLog = log && !hasNegative && decades > 0;
   Object.assign(layout.yaxis, {
-    title: { text: label(title), standoff: 8 },
-    type: logarithmic ? "log" : "linear",
+    type: isLog ? "log" : "linear",
     tickformat: decades < 0.02 ? ".6~g" : ".3~g",
-    range: decades === 0 && !traces[0].y.some((y) => y <= 0) ? [0, 2 * values[0]] : undefined,
-    dtick: logarithmic && decades > 0.8 ? (decades < 2.2 ? "D2" : Math.ceil(decades / 6)) : undefined,
+    range: decades === 0 && !hasZero && !hasNegative ? [0, 2 * most] : undefined,
+    dtick: isLog && decades > 0.8 ? (decades < 2.2 ? "D2" : Math.ceil(decades / 5)) : undefined,
   });
+  return isLog;
 }
 
-function draw(id, traces, layout) {
-  const plot = element(id);
-  if (!plot.data) plot.replaceChildren();
-  return Plotly.react(plot, traces, layout, CONFIG).then(() => {
-    // Handlers are lost when a plot gives way to a note, so they are set again each time.
-    for (const [event, handler] of Object.entries(plot.handlers ?? {})) {
-      plot.removeAllListeners(event);
-      plot.on(event, handler);
-    }
+// An empty frame for a panel's figures, with a caption and a button that saves the picture.
+function frameOf(panel) {
+  panel.caption = make("span");
+  panel.save = make(
+    "button",
+    { type: "button", className: "quiet", onclick: () => savePicture(panel) },
+    "Save",
+  );
+  panel.plot = make("div", { id: `${panel.id}-plot`, className: "plot" });
+  // Plotly would take a swipe for a zoom. A tap still reaches it, as the browser's mouse events.
+  panel.plot.addEventListener("touchstart", (event) => event.stopPropagation(), {
+    capture: true,
+    passive: true,
   });
+  const caption = make("figcaption", {}, panel.caption, ...(panel.controls ?? []).map(element), panel.save);
+  return make("figure", { className: panel.isWide ? "wide" : "" }, caption, panel.plot);
 }
 
-function drawNote(id, text) {
-  const plot = element(id);
-  Plotly.purge(plot);
-  const note = Object.assign(document.createElement("p"), { className: "empty", textContent: text });
-  plot.replaceChildren(...(text ? [note] : []));
+// The layout at a width, grown by the rows that its legend will take there, so that the plot keeps its height.
+function sized({ traces, layout }, width, top = 0) {
+  const listed = layout.showlegend ? traces.filter(({ showlegend }) => showlegend !== false) : [];
+  const widths = listed.map(({ name }) => 46 + 6.2 * name.length);
+  const room = width - layout.margin.l - layout.margin.r;
+  const isOneRow = widths.reduce((sum, own) => sum + own, 0) <= room;
+  const columns = isOneRow ? Infinity : Math.max(1, Math.floor(room / Math.max(...widths)));
+  const added = top + (widths.length ? 8 + 19 * Math.max(1, Math.ceil(widths.length / columns)) : 0);
+  const margin = { ...layout.margin, t: layout.margin.t + added };
+  return { ...layout, width, height: layout.height + added, margin };
 }
 
-function line(run, { steps, values }, name, color, width = 1.4) {
-  const [first, end] = visible(steps, stepRange(run));
-  const columns = Array.from({ length: end - first }, (_, i) => first + i).filter(
-    (i) => !Number.isNaN(values[i]),
-  );
-  const y = columns.map((i) => (Number.isFinite(values[i]) ? values[i] : null));
-  // A point between two gaps has no line to show it.
-  const size = y.map((_, i) => (y.length <= 100 || (y[i - 1] == null && y[i + 1] == null) ? 4 : 0));
-  return {
-    x: columns.map((i) => steps[i]),
-    y,
-    name: label(name),
-    mode: size.includes(4) ? "lines+markers" : "lines",
-    line: { color, width },
-    marker: { color, size, opacity: 1, line: { width: 0 } },
-    hovertemplate: "%{y:.4~g}",
-  };
+async function draw(panel, handlers) {
+  const { plot } = panel;
+  const width = plot.clientWidth;
+  const figure = (panel.shown = panel.figure(width));
+  panel.caption.textContent = figure.title;
+  panel.save.hidden = !figure.traces;
+  if (!figure.traces) {
+    Plotly.purge(plot);
+    return plot.replaceChildren(make("p", { className: "empty" }, figure.note));
+  }
+  const isNew = !plot.data;
+  if (isNew) plot.replaceChildren();
+  await Plotly.react(plot, figure.traces, sized(figure, width), CONFIG);
+  if (isNew) for (const [event, handler] of Object.entries(handlers)) plot.on(event, handler);
 }
 
-// Marks along the top of a plot, for steps that have no value to stand on.
-function marks(steps, name, color, symbol, height = 0.97) {
-  const x = Array.from(steps);
-  const marker = { color, symbol, size: 8 };
-  return {
-    x,
-    y: x.map(() => height),
-    yaxis: "y2",
-    name,
-    mode: "markers",
-    marker,
-    hovertemplate: `${name}<extra></extra>`,
-  };
-}
-
-function notFinite({ steps, values }) {
-  return marks(
-    steps.filter((_, i) => values[i] === Infinity),
-    "not finite",
-    "#111",
-    "x",
-  );
-}
-
-function drawLines(run, id, traces, { title, log = false, height = 220, legend = true }) {
-  const layout = stepLayout(run, height);
-  const shown = traces.filter((trace) => trace.x.length);
-  valueAxis(layout, title, log, shown);
-  layout.yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
-  layout.hovermode = "x unified";
-  layout.showlegend = legend && shown.length > 1;
-  if (!layout.showlegend) layout.margin.t = 8;
-  return draw(id, shown, layout);
+// A picture leaves the page, so its title and its file's name say what it is of.
+function savePicture({ shown }) {
+  const names = (shown.runs ?? [chosenRun()]).map(({ name }) => name).join(", ");
+  const text = `<b>${label(names)}</b><br>${label(shown.title)}`;
+  const title = { text, x: 0.01, y: 1, yanchor: "top", pad: { t: 22 }, font: { size: 14, color: INK } };
+  const layout = { ...sized(shown, 1100, 56), title };
+  const filename = `${names.slice(0, 40)} ${shown.title}`.replace(/[^\p{L}\p{N}_-]+/gu, "-").slice(0, 150);
+  const options = { format: "png", filename, width: layout.width, height: layout.height, scale: 2 };
+  return Plotly.downloadImage({ data: shown.traces, layout }, options);
 }

@@ -1,0 +1,79 @@
+"""Reads one run, and gives all that the page shows of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._findings import examine
+from .._findings.finding import SEVERITIES
+from .._findings.verdict import most_urgent, verdict, worst_severity
+from .._recording import Recording
+from .curves import Curves, replaced_curves
+from .grids import Grids
+from .payload import Payload
+from .roles import evaluation_losses, recorded_keys
+from .spectra import spectra
+
+_MOST_FINDINGS = 200
+
+
+class Contents:
+    def __init__(self, recording: Recording, name: str) -> None:
+        self._recording, self._name = recording, name
+        self._curves, self._grids = curves, grids = Curves(recording), Grids(recording)
+        self.diagnosis = examine(recording, [*curves.families, *grids.families], [curves.add, grids.add])
+        self._findings = self.diagnosis.findings()
+        self._shown = sorted(
+            most_urgent(self._findings, _MOST_FINDINGS), key=lambda own: SEVERITIES.index(own["severity"])
+        )
+
+    def text(self) -> dict[str, Any]:
+        """What the template writes."""
+        recording = self._recording
+        counts = Counter(finding["severity"] for finding in self._findings)
+        return {
+            "name": self._name,
+            "summary": recording.summary(),
+            "settings": _settings(recording),
+            "tiles": self._curves.tiles(),
+            "findings": self._shown,
+            "total": len(self._findings),
+            "counts": {severity: counts[severity] for severity in SEVERITIES if counts[severity]},
+            "verdict": verdict(self._findings, recording.span),
+            "severity": worst_severity(self._findings) or "none",
+            "remarks": recording.reader.remarks,
+            "coverage": self.diagnosis.coverage().sentences(),
+        }
+
+    def data(self, payload: Payload, partings: Sequence[int]) -> dict[str, Any]:
+        """What the scripts draw. The steps of findings and of `partings` are never thinned away."""
+        recording, shown = self._recording, self._shown
+        peaks = [own["evidence"]["peak_step"] for own in shown if "peak_step" in own["evidence"]]
+        moments = np.unique(np.array([*(own["step"] for own in shown), *peaks, *partings], np.int64))
+        return {
+            "name": self._name,
+            "steps": recording.span,
+            "context": self._curves.context(),
+            "isLog": recording.is_foreign,
+            "findings": shown,
+            "curves": self._curves.pack(payload, moments),
+            "clipRate": self._curves.clip_rate(payload),
+            "skips": self._curves.skips(payload),
+            "evaluation": evaluation_losses(recording),
+            "recorded": recorded_keys(recording),
+            "replaced": replaced_curves(recording, payload),
+            **self._grids.pack(payload, shown, moments),
+            "spectra": spectra(recording, payload),
+        }
+
+
+def _settings(recording: Recording) -> dict[str, str]:
+    values = {name: recording.options.get(name) for name in ("clip", "skip", "track")}
+    values["torch"] = recording.description.get("torch")
+    return {
+        name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+        for name, value in values.items()
+        if value
+    }

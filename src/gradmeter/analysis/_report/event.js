@@ -1,0 +1,35 @@
+// What is known of one finding's step: each layer's share of the rise.
+
+const riseOf = (finding) => (finding.kind === "spike" && chosenRun().rises[finding.step]) || [];
+const hasEvent = (finding) => riseOf(finding).length > 0;
+const percent = (share) => (share < 0.001 ? "< 0.1%" : `${(100 * share).toFixed(1)}%`);
+const tableRow = (...cells) => make("tr", {}, ...cells.map((cell) => make("td", {}, cell)));
+
+function shareBar(share) {
+  const bar = make("span", { className: "bar" }, percent(share));
+  bar.style.setProperty("--share", `${100 * share}%`);
+  return bar;
+}
+
+function riseRows(rise) {
+  const { names } = chosenRun().grids.get("grad/norm");
+  const rows = rise.map(([row, share, usual, norm]) => {
+    const link = make("a", {}, names[row]);
+    linkTo(link, () => ({ ...view, metric: "grad/norm", layer: names[row], filter: "", at: "history-plot" }));
+    return tableRow(link, shareBar(share), `${format(usual)} → ${format(norm)}`);
+  });
+  const rest = 1 - rise.reduce((sum, [, share]) => sum + share, 0);
+  return rest > 1e-6 ? [...rows, tableRow("all other layers", shareBar(rest), "")] : rows;
+}
+
+// With no finding chosen, it is about the most urgent one that has something to show.
+function showEvent() {
+  const finding = chosenFinding() ?? chosenRun().findings.find(hasEvent);
+  element("event").hidden = !finding || !hasEvent(finding);
+  if (element("event").hidden) return;
+  const { kind, step } = finding;
+  const rise = riseOf(finding);
+  element("event-title").textContent = withRun(`The ${kind} at step ${count(step)}`);
+  element("rise").hidden = !rise.length;
+  element("rise-rows").replaceChildren(...(rise.length ? riseRows(rise) : []));
+}
