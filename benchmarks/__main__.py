@@ -15,6 +15,8 @@ NAMES = [
     "analysis",
     "report",
     "findings",
+    "natural",
+    "pretrained",
 ]
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ PUBLIC = {
     "integrations load log mark_replicated mark_sharded matrix_norms skip track",
     ".clip": "Adaptive Fixed Percentile Policy Unitwise Value ZClip",
     ".skip": "NonFinite Outlier",
-    ".track": "Correlation Drift MatrixNorms Noise Stats Tracker",
+    ".track": "Activations Adam Attention Correlation Drift MatrixNorms Noise Router Stats Tracker",
     ".log": "Console Folder Jsonl MLflow TensorBoard Wandb",
 }
 

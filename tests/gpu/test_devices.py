@@ -18,6 +18,7 @@ from gradmeter._backends.deepspeed.engine import DeepSpeed
 from gradmeter._kernels import trial
 from tests.gpu.device import DEVICE, ON_GPU, forcing, gpu_or_stand_in, no_host_wait, parameter_with
 from tests.gpu.stand_in import simulated_cuda, simulated_nccl
+from tests.gpu.test_forward import FORWARD
 from tests.gpu.test_meter import POLICIES, RULES, TRACKERS, WAITING_TRACKERS
 from tests.ranks import run_ranks
 from tests.support import Idle, close, holding
@@ -42,7 +43,7 @@ def backward(model, *scales):
 
 
 def test_the_lists_of_what_is_tested_are_complete():
-    tested = {type(own).__name__ for own in (*POLICIES, *RULES, *TRACKERS, *WAITING_TRACKERS)}
+    tested = {type(own).__name__ for own in (*POLICIES, *RULES, *TRACKERS, *WAITING_TRACKERS, *FORWARD)}
     assert tested == {*clip.__all__, *skip.__all__, *track.__all__} - {"Policy", "Tracker"}
 
 

@@ -7,7 +7,7 @@ import torch
 
 import gradmeter
 from gradmeter import clip, skip, track
-from tests import oracles
+from tests import forward_models, oracles
 from tests.integrations import cases, engine_cases
 from tests.integrations.engines import (
     CONFIGS,
@@ -23,6 +23,7 @@ from tests.support import close, oracle_norm
 
 SOURCES = ("grad", "update", "param", "momentum_buffer")
 ROUNDING = {"fp32": 5e-6, "fp16": 5e-3, "bf16": 4e-2}  # Of a backward pass, against a float64 one.
+FORWARD_CONFIGS = ("zero0-fp32", "zero2-fp32", "zero3-fp32")
 each_config = pytest.mark.parametrize("name", CONFIGS)
 
 
@@ -66,9 +67,21 @@ def _skip(name, rank):
     return seen, scale, weights_of(engine), weights_of(bare)
 
 
+def _forward(name, rank):
+    engine = make_engine(name, torch.optim.Adam, forward_models.make_model(), eps=1e-3, lr=1e-3)
+    with gradmeter.attach(
+        engine, track=[*forward_models.trackers(), track.Adam(), track.Stats("grad")]
+    ) as meter:
+        for part in forward_models.tokens_of(1).chunk(2)[rank].chunk(2):
+            engine.backward(forward_models.loss_of(engine(part), part))
+            engine.step()
+    return meter.latest()
+
+
 def _everything(rank, folder):
     prepare_rank()
     found = {name: (_measure(name), _clip(name), _skip(name, rank)) for name in CONFIGS}
+    found["forward"] = {name: _forward(name, rank) for name in FORWARD_CONFIGS}
     return found, cases.run_cases(rank, engine_cases.CASES, folder)
 
 
@@ -174,3 +187,10 @@ def test_skipped_steps_leave_no_trace(ranks, name):
 @pytest.mark.parametrize("case", engine_cases.CASES)
 def test_other_cases(ranks, case):
     cases.assert_passed([failures for _, failures in ranks], case)
+
+
+@pytest.mark.parametrize("name", FORWARD_CONFIGS)
+def test_the_forward_pass_and_adams_state(ranks, name):
+    found, other = (rank[0]["forward"][name] for rank in ranks)
+    assert found == other
+    forward_models.check_first_step(found)

@@ -21,7 +21,7 @@ def attach(
     *,
     clip: Limit | Policy | Iterable[Limit | Policy] | None = None,
     skip: NonFinite | None = None,
-    track: Tracker | Iterable[Tracker] = (),
+    track: Tracker | str | Iterable[Tracker | str] = (),
     log: Log = None,
     pipeline: Group | None = None,
     scaler: Any = None,
@@ -39,7 +39,8 @@ def attach(
         optimizer: An optimizer, a wrapper of one, or a list. There is one norm over all of them.
         clip: A largest norm, a policy of `gradmeter.clip`, or a list of policies over separate parameters.
         skip: A rule of `gradmeter.skip`.
-        track: Trackers of `gradmeter.track`.
+        track: Trackers of `gradmeter.track`, or `"auto"` for those that apply. In a list, `"auto"` adds the
+            kinds that the list lacks.
         log: A run folder, a sink of `gradmeter.log`, a callable `(step, dict)`, or a list of these.
         pipeline: The process group or 1-D mesh whose ranks hold different stages.
         scaler: The `GradScaler`, if the loss is scaled.

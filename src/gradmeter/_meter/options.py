@@ -10,6 +10,7 @@ from .. import _checks
 from ..clip import Fixed, Policy
 from ..skip import NonFinite
 from ..track import Tracker
+from ..track._auto import AUTO
 from .recorder import checked_reductions
 
 
@@ -18,7 +19,8 @@ class Options(NamedTuple):
 
     clip: list[Policy]
     skip: NonFinite | None
-    track: list[Tracker]
+    track: list[Tracker | str]
+    """The one string is "auto"."""
     reduce: dict[str, str]
     step: int
 
@@ -67,10 +69,10 @@ def _skip_rule(skip: Any) -> NonFinite | None:
     return skip
 
 
-def _trackers(track: Any) -> list[Tracker]:
+def _trackers(track: Any) -> list[Tracker | str]:
     items = listed(track)
     for item in items:
         _refuse_class(item, "track")
-        if not isinstance(item, Tracker):
-            raise TypeError(f"track= takes trackers of gradmeter.track, not {item!r}")
+        if not (isinstance(item, Tracker) or (isinstance(item, str) and item == AUTO)):
+            raise TypeError(f"track= takes trackers of gradmeter.track or {AUTO!r}, not {item!r}")
     return [] if os.environ.get("GRADMETER_TRACK", "").strip() == "0" else items

@@ -100,6 +100,7 @@ class Runner:
             is_applied = is_taken if step.scales is None else is_taken & norm.isfinite()
             totals = Totals(norms, norm, has_gradient, is_optimized, is_trained, is_applied)
             self.control.clip(step, gradients, totals, None if skip is None else is_taken)
+        self.tracking.after_clip(step, gradients)
 
         step.readings.add(self._norm_keys, norms, is_optimized)
         step.readings.add_scalars(self._learning_rates())

@@ -14,6 +14,7 @@ from .._plugins.state import State
 from .._plugins.views import GradientsView, Totals
 from .._reduce import AllReduces
 from .._table import Gradients, OptimizerGroup, ParamTable, Step
+from ..track._auto import AUTO, automatic
 from ..track._tracker import Tracker
 from ..track._views import ReportView, TrackerSetup, UpdateView
 
@@ -29,13 +30,17 @@ class Running(NamedTuple):
 class Tracking:
     """The trackers of one meter."""
 
-    def __init__(self, table: ParamTable, backend: Backend, trackers: list[Tracker]) -> None:
+    def __init__(self, table: ParamTable, backend: Backend, trackers: list[Tracker | str]) -> None:
         self._table = table
         self._running: list[Running] = []
         self._due: list[Running] = []
         self._old_weights: dict[int, Tensor] = {}
+        chosen = [tracker for tracker in trackers if isinstance(tracker, Tracker)]
+        if AUTO in trackers:
+            given = set(map(type, chosen))
+            chosen += [x for x in automatic(TrackerSetup(table.everything, backend)) if type(x) not in given]
         try:
-            for tracker in map(copy.copy, trackers):
+            for tracker in map(copy.copy, chosen):
                 made = tracker.setup(setup := TrackerSetup(tracker._select(table), backend))
                 state = State(made, setup.names, table.device, type(tracker).__name__, tracker._least_state)
                 self._running.append(Running(tracker, setup, state))
@@ -87,6 +92,10 @@ class Tracking:
         for tracker, setup, _ in self._due:
             tracker.on_gradients(view := GradientsView(step, setup._selection, self._all_reduces, gradients))
             view._require_unchanged(tracker)
+
+    def after_clip(self, step: Step, gradients: Gradients) -> None:
+        for tracker, setup, _ in self._due:
+            tracker._after_clip(GradientsView(step, setup._selection, self._all_reduces, gradients))
 
     def on_update(self, step: Step, totals: Totals) -> None:
         old_weights, self._old_weights = self._old_weights, {}

@@ -123,6 +123,11 @@ class Reducer:
         lanes = self._all_reduces.sums.add(to_lanes(shards, p, counts.world))
         return Pending(lambda: combine(torch.cat([whole.value, from_lanes(lanes.value, p)[None]]), p))
 
+    def _sum_of_parts(self, table: Tensor, owners: np.ndarray) -> Pending:
+        """As `sum`, for values that each belong to a part of the parameter at that position in `owners`."""
+        of_parts = Reducer(self._counts.select(owners.tolist()), self._all_reduces, self._presence[owners])
+        return of_parts.sum(table)
+
     def _shares(self) -> Tensor:
         """For each parameter, the weight that makes a sum over ranks a sum over shards."""
         return self._counts.shares

@@ -13,6 +13,8 @@ LOSS = "loss"
 NORM = "grad/norm"
 RATES = "lr/*"
 LAYER_NORMS = "grad/norm/*"
+EXPERT_NORMS = "grad/expert_norm/*"
+"""The keys `grad/norm/<name>[i]`. Only some steps have them, and they are parts of `LAYER_NORMS`."""
 WORKER_NORMS = "workers/norm/*"
 AGREEMENT = "workers/agreement/*"
 
@@ -55,7 +57,9 @@ class Catalog:
             if key not in self._keys and not metrics.is_spectrum(key):
                 self._keys.add(key)
                 source, metric, subject = parse(key)
-                if not metrics.is_whole_model(key):
+                if key.startswith(LAYER_NORMS[:-1]) and self._split_expert(subject)[0] != subject:
+                    new.setdefault(EXPERT_NORMS, []).append(subject)
+                elif not metrics.is_whole_model(key):
                     new.setdefault(f"{source}/{metric}/*", []).append(subject)
                 elif not key.endswith("/*"):
                     new[key] = [""]
@@ -110,7 +114,7 @@ class Catalog:
         """Each block has a table for every family, with no columns if it was not measured."""
         asked = list(dict.fromkeys(families))
         keys = {
-            family: [family[:-1] + subject if subject else family for subject in self._subjects[family]]
+            family: [_key(family, subject) for subject in self._subjects[family]]
             for family in asked
             if family in self
         }
@@ -122,6 +126,10 @@ class Catalog:
         if subject not in self.parameters and (match := re.fullmatch(r"(.*)\[(\d+)\]", subject, re.DOTALL)):
             return match[1], int(match[2])
         return subject, -1
+
+
+def _key(family: str, subject: str) -> str:
+    return (LAYER_NORMS if family == EXPERT_NORMS else family)[:-1] + subject if subject else family
 
 
 def rank_of(subject: str) -> int | None:

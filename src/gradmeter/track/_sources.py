@@ -119,7 +119,7 @@ def _decays(view: UpdateView) -> Tensor:
     step, device = view._step, view._step.table.device
     groups = [step.groups[row] if step.has_gradient[row] else None for row in view._selection.rows]
     distinct = {id(group): group for group in groups}
-    rates = {key: _decoupled_decay(group) if group else None for key, group in distinct.items()}
+    rates = {key: decoupled_decay(group) if group else None for key, group in distinct.items()}
     # A capturable optimizer's learning rate is a tensor on the device.
     tensors = {key: rate for key, rate in rates.items() if isinstance(rate, Tensor)}
     numbers = {key: rate or 0.0 for key, rate in rates.items() if key not in tensors}
@@ -130,7 +130,7 @@ def _decays(view: UpdateView) -> Tensor:
     return table[index] * view._totals.is_applied
 
 
-def _decoupled_decay(held: OptimizerGroup) -> Any:
+def decoupled_decay(held: OptimizerGroup) -> Any:
     """`lr * weight_decay`, if the optimizer takes that share straight off the weights."""
     optimizer, group = holder_of_state(held.optimizer), held.group
     if not group.get("weight_decay") or group.get("lr") is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._format.keys import STATS, STATS_REDUCTIONS, Globs
 from .._kernels import Column
 from .._plugins.views import GradientsView
+from ._experts import ExpertNorms
 from ._source_names import checked_sources
 from ._sources import Sources
 from ._tracker import Tracker, ratio
@@ -30,7 +31,8 @@ class _Local(NamedTuple):
 class Stats(Tracker):
     """`norm`, `rms`, `mean`, `min_abs`, `max_abs`, `zero_fraction` and `nonfinite` of each source in `of`.
 
-    They are given for each parameter and for all chosen ones together. `update` adds `update/ratio`.
+    They are given for each parameter and for all chosen ones together. `update` adds `update/ratio`, and
+    `grad` the norm of each expert in a stack.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Stats(Tracker):
                 setup.declare(f"{source}/{metric}", reduction=STATS_REDUCTIONS.get(metric))
         if "update" in self._of:
             setup.declare("update/ratio")
+        self._experts = ExpertNorms(setup)
 
     def _before_norms(self, step: GradientsView) -> None:
         if "grad" in self._of:
@@ -67,6 +70,7 @@ class Stats(Tracker):
                 table = torch.cat([sizes, table[Column.NONZERO :]])
             present, counted = step._step.has_gradient, step._step.is_trained
             self._local["grad"] = _Local(table, present[chosen.host_index], counted[chosen.host_index])
+            self._experts.on_gradients(step)
 
     def on_update(self, step: UpdateView) -> None:
         for name, table, present in self._sources.stats_on_update(step):
@@ -88,6 +92,8 @@ class Stats(Tracker):
                 first = 1 if source == "grad" else 0  # Every step has those norms already, and over all.
                 keys = [f"{source}/{metric}" for metric in STATS[first:]]
                 step._log_table(keys, metrics[source][first:], keep[source])
+        if "grad" in self._of:
+            self._experts.report(step)
         if "update" in self._of:
             ratios = ratio(metrics["update"][0], metrics["param"][0])
             step._log_table(["update/ratio"], [ratios], keep["update"])

@@ -27,6 +27,8 @@ class Tracker(Selector):
 
     _every = 1
     _least_state: float | None = None
+    _is_automatic = False
+    """Chosen by `track="auto"`: it measures early steps more often, and is quiet if it does not apply."""
 
     def __init__(self, every: int = 1, *, match: Globs | None = None, exclude: Globs | None = None) -> None:
         super().__init__(match=match, exclude=exclude)
@@ -38,7 +40,10 @@ class Tracker(Selector):
 
     def is_due(self, number: int) -> bool:
         """Whether to measure that step. It must give the same on every rank."""
-        return is_due(number, self._every)
+        every = self._every
+        if self._is_automatic and number <= 10 * every:
+            every //= 20 if number <= every // 10 else 5 if number <= 2 * every else 2
+        return is_due(number, every)
 
     def before_forward(self, number: int) -> None:
         """The passes to come belong to that step, due or not. Hooks are set, reset or removed here."""
@@ -57,6 +62,9 @@ class Tracker(Selector):
 
     def _before_norms(self, step: GradientsView) -> None:
         """Reads the gradients in a way that gives the step's norms too. No value may leave the rank here."""
+
+    def _after_clip(self, step: GradientsView) -> None:
+        """Reads the gradients as the optimizers will get them."""
 
 
 def ratio(above: Tensor, below: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._catalog import AGREEMENT, LAYER_NORMS, LOSS, NORM, RATES, WORKER_NORMS, Catalog
-from . import collapse, growth, stalled, updates
+from .._catalog import AGREEMENT, EXPERT_NORMS, LAYER_NORMS, LOSS, NORM, RATES, WORKER_NORMS, Catalog
+from . import collapse, experts, growth, stalled, trends, updates
 from .finding import KINDS, TRACKERS, listed
 
 
@@ -36,6 +36,10 @@ _NEEDS = {
     "rank_collapse": _Needs(collapse.FAMILIES, 2),
     "odd_worker": _Needs([WORKER_NORMS, AGREEMENT], 3, is_of_workers=True),
     "drift": _Needs(["drift/count"], 1, is_of_workers=True),
+    "attention_growth": _Needs([trends.ATTENTION_LOGITS], 3),
+    "activation_growth": _Needs([trends.ACTIVATIONS], 3),
+    "idle_experts": _Needs([experts.IDLE, EXPERT_NORMS], 3),
+    "under_eps": _Needs([trends.UNDER_EPS], 2),
 }
 _IN_LOGS = {LOSS: "loss", NORM: "norm", RATES: "learning rate"}
 _DOUBTS = {
@@ -63,6 +67,8 @@ def coverage(catalog: Catalog, measurements: Mapping[str, int]) -> Coverage:
         if needs.is_of_workers and catalog.ranks == 1:
             continue
         count = max(measurements.get(family, 0) for family in needs.families)
+        if kind == "idle_experts" and not (count or any("expert" in name for name in catalog.parameters)):
+            continue
         if reason := _too_few(catalog, kind, count) if count < needs.least else _doubt(catalog, kind):
             found.unchecked.setdefault(reason, []).append(kind)
         else:
@@ -79,6 +85,8 @@ def _too_few(catalog: Catalog, kind: str, count: int) -> str:
         if name := _IN_LOGS.get(needs.families[0]):
             return f"no {name} in this log"
         return "never measured; gradmeter.attach can log what they need"
+    if kind in TRACKERS and repr("auto") in (catalog.options.get("track") or ()):
+        return 'never measured; track="auto" found nothing to measure for it'
     return needs.lacking or "never measured" + (
         f"; add {TRACKERS[kind]} to track=" if kind in TRACKERS else ""
     )

@@ -9,12 +9,13 @@ import numpy as np
 
 from .._catalog import Catalog
 from .._tables import Block
-from . import collapse, updates, workers
+from . import collapse, runaway, under_eps, updates, workers
 from .controls import Clipping, Skipping
 from .coverage import Coverage, coverage
 from .dead import DeadLayers
 from .divergence import Divergence
 from .drift import Drifts
+from .experts import IdleExperts
 from .finding import KINDS, SUDDEN, Finding
 from .growth import Growth
 from .loss_spikes import LossSpikes
@@ -47,8 +48,8 @@ class Diagnosis:
         self.catalog = catalog
         kinds = Spikes, Divergence, LossSpikes, NonFinite, Stalled, NoGradient, ZeroRate, Growth
         self._detectors: list[Detector] = [
-            *(kind(catalog) for kind in (*kinds, DeadLayers, Drifts, Clipping, Skipping)),
-            TrackerTrends(catalog, [updates.find, collapse.find, workers.find]),
+            *(kind(catalog) for kind in (*kinds, DeadLayers, Drifts, Clipping, Skipping, IdleExperts)),
+            TrackerTrends(catalog, [updates.find, collapse.find, workers.find, runaway.find, under_eps.find]),
         ]
         self.families = list(dict.fromkeys(family for own in self._detectors for family in own.families))
         self._measurements: Counter[str] = Counter()

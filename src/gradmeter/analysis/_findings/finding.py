@@ -21,9 +21,13 @@ KINDS = (
     "loss_spike",
     "drift",
     "skipping",
+    "attention_growth",
+    "activation_growth",
     "growth",
     "odd_worker",
     "dead",
+    "idle_experts",
+    "under_eps",
     "rank_collapse",
     "lost_updates",
     "update_ratio",
@@ -38,6 +42,10 @@ TRACKERS = {
     "rank_collapse": 'gradmeter.track.MatrixNorms(metrics="all")',
     "odd_worker": "gradmeter.track.Noise(batch_size)",
     "drift": "gradmeter.track.Drift()",
+    "attention_growth": "gradmeter.track.Attention()",
+    "activation_growth": "gradmeter.track.Activations()",
+    "idle_experts": "gradmeter.track.Router()",
+    "under_eps": "gradmeter.track.Adam()",
 }
 
 

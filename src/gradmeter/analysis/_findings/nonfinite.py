@@ -12,6 +12,7 @@ from .stretches import clusters
 SCALER_START = 50
 """A loss scaler starts too high on purpose, and overflows until it has halved its scale enough."""
 
+_FIRST_MODULE = "act/first_nonfinite/*"
 _GAP = 3
 _ROUTINE_STEPS = 2
 _LASTING_STEPS, _LASTING_SKIPS = 3, 10
@@ -36,7 +37,7 @@ class _Event:
 
 
 class NonFinite:
-    families = (NORM, "loss", "skip/skipped", LAYER_NORMS, WORKER_NORMS)
+    families = (NORM, "loss", "skip/skipped", LAYER_NORMS, WORKER_NORMS, _FIRST_MODULE)
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -64,7 +65,7 @@ class NonFinite:
 
     def _begin(self, block: Block, step: np.ndarray) -> _Event:
         """Reads the cause off an event's first step, before it has spread to the weights."""
-        norm, loss, _, layers, workers = (block[family].at(step)[:, 0] for family in self.families)
+        norm, loss, _, layers, workers, modules = (block[family].at(step)[:, 0] for family in self.families)
         names = [name for name, bad in zip(self._catalog.subjects(LAYER_NORMS), np.isinf(layers)) if bad]
         names.sort(key=self._catalog.model_order)
         ranks = [
@@ -75,7 +76,12 @@ class NonFinite:
         sentences = [f"{what} {'were' if ' and ' in what else 'was'} not finite."]
 
         parameter = None
-        if everywhere and forward:
+        if (modules > 0).any():
+            parameter = self._catalog.subjects(_FIRST_MODULE)[np.flatnonzero(modules > 0)[0]]
+            sentences.append(
+                f"It began in the forward pass: {parameter} was the first module with such output."
+            )
+        elif everywhere and forward:
             sentences.append("It began in the forward pass, and reached every layer.")
         elif names:
             # Backward carries a NaN towards the input, so the layer nearest the output met it first.
@@ -92,7 +98,7 @@ class NonFinite:
         batch = "that step's batch" if rank is None else f"the batch that rank {rank} read"
         advice = [
             f"Check {batch}, and the forward pass for overflow, log(0) or 0/0."
-            if forward
+            if forward or (modules > 0).any()
             else f"Check {batch}, and the backward pass{' of that layer' * bool(parameter)} for overflow.",
             worker_hint(self._catalog) if np.isnan(workers).all() else "",
         ]

@@ -15,14 +15,19 @@ RANK_SOURCES = ("param", "update_no_decay", "update", "grad")
 RANK_METRICS = ("effective_rank", "rank", "stable_rank", "condition_number")
 RATIO = "update/ratio/*"
 UNMOVED = "update/zero_fraction/*"
+ACTIVATIONS = "act/rms/*"
+ATTENTION_LOGITS = "attention/max_logit/*"
+ATTENTION_ENTROPY = "attention/entropy/*"
+UNDER_EPS = "adam/under_eps/*"
 MOST_BINS = 2048
 
 _MOST_CELLS = 1 << 21
-_ARITHMETIC = (UNMOVED, "grad/zero_fraction/*", AGREEMENT)
+_ARITHMETIC = (UNMOVED, "grad/zero_fraction/*", AGREEMENT, ATTENTION_LOGITS, ATTENTION_ENTROPY, UNDER_EPS)
 _GEOMETRIC = (
     LAYER_NORMS,
     WORKER_NORMS,
     RATIO,
+    ACTIVATIONS,
     "param/norm/*",
     *(f"{source}/{metric}/*" for source in RANK_SOURCES for metric in RANK_METRICS),
 )
@@ -46,8 +51,12 @@ class Trends:
             table = Table(table.steps, np.log(table.values.clip(ZERO, ceiling)))
         self._means[family].add(table)
 
+    def means(self, family: str) -> Table | None:
+        """The rows as they were taken; of a geometric family, their logarithms."""
+        return self._means[family].table() if family in self._means else None
+
     def trend(self, family: str) -> Table | None:
-        if family not in self._means or (table := self._means[family].table()) is None:
+        if (table := self.means(family)) is None:
             return None
         values = np.exp(table.values) if family in _GEOMETRIC else table.values
         return Table(table.steps, padded(values, len(self.catalog.subjects(family)), np.nan))
@@ -87,7 +96,9 @@ def _usable(block: Block, family: str) -> np.ndarray:
     steps = block[family].steps
     usable = ~np.isinf(block[NORM].at(steps)[0])
     if family == LAYER_NORMS:  # They only tell whether an update had a gradient behind it.
-        usable &= np.isin(steps, steps_of(block[RATIO], block[UNMOVED]))
+        usable &= np.isin(steps, steps_of(block[RATIO], block[UNMOVED])) | np.isin(
+            steps, block[UNDER_EPS].steps
+        )
     if family.startswith("update"):
         usable &= block["skip/skipped"].at(steps)[0] != 1
         # Weights that stand still are a finding, though, unless a warm-up starts from 0.

@@ -1,0 +1,1 @@
+"""What the trackers of the forward pass share, and how attention is seen and measured."""

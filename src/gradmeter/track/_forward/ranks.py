@@ -1,0 +1,58 @@
+"""Which ranks work on the same tokens in a module, as its parameters' layouts show."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._layout import fsdp2
+from ..._layout.axis import Axis
+from ..._layout.params import LocalParam
+from ..._layout.sharding import make_sharding, marks_of
+from ..._table import ParamTable
+from .._views import TrackerSetup
+
+_DATA_PARALLEL = ("dp", "fsdp", "cp", "data")
+
+
+class Partners(NamedTuple):
+    """The tensor-parallel ranks that share this rank's tokens, and its place among them."""
+
+    size: int = 1
+    place: int = 0
+
+
+class TensorParallel:
+    """The partners of this rank. Making it takes a collective."""
+
+    def __init__(self, setup: TrackerSetup) -> None:
+        table, managed = setup._selection.table, fsdp2.managed()
+        found = (_axes_of(param, managed.get(id(param.parameter))) for param in filter(None, table.params))
+        axes = dict.fromkeys(axis for own in found for axis in own)
+        factors = {getattr(own.group, "gradient_divide_factor", None) for own in _held(table, managed)}
+        self.divisor: float | None = factors.pop() if len(factors) == 1 else None
+        """What FSDP2 has been told to divide gradients by, in place of the number of workers."""
+        self.own = _partners(list(axes))
+        self.largest: int = max(map(int, setup.all_names([str(self.own.size)])))
+
+
+def _held(table: ParamTable, managed: dict[int, fsdp2.Managed]) -> list[fsdp2.Managed]:
+    held = (param for param in table.params if param and "expert" not in param.name)
+    return [managed[id(param.parameter)] for param in held if id(param.parameter) in managed]
+
+
+def _axes_of(param: LocalParam, managed: fsdp2.Managed | None) -> list[Axis]:
+    """The groups over which it is still spread during a pass."""
+    if "expert" in param.name:  # Ranks that hold different experts mostly have different tokens too.
+        return []
+    sharding = make_sharding(managed.gathered_spec, marks_of(param.parameter)) if managed else param.sharding
+    names = (sharding.mesh is not None and sharding.mesh.mesh_dim_names) or [""] * len(sharding.mesh_axes)
+    on_mesh = (axis for axis, name in zip(sharding.mesh_axes, names) if not name.startswith(_DATA_PARALLEL))
+    return [axis for axis in (*on_mesh, *sharding.sharded) if axis.size > 1]
+
+
+def _partners(axes: Sequence[Axis]) -> Partners:
+    size, place, taken = 1, 0, list[Axis]()
+    for axis in sorted(axes, key=lambda axis: -axis.size):
+        if not any(axis.crosses(other) for other in taken):
+            size, place = size * axis.size, place * axis.size + axis.index
+            taken.append(axis)
+    return Partners(size, place)

@@ -1,0 +1,96 @@
+"""The forward trackers on Transformers' own models, against their float64 copies."""
+
+import copy
+import math
+
+import pytest
+import torch
+import transformers
+
+import gradmeter
+from tests import forward_models as oracles
+from tests.support import close
+
+_SIZES = {"vocab_size": 19, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+_DECODER = {**_SIZES, "intermediate_size": 8, "num_key_value_heads": 2, "head_dim": 4, "use_cache": False}
+_LAYERS = ("model.layers.{}", "self_attn", "lm_head")
+MODELS = {
+    "llama": (_DECODER, *_LAYERS),
+    "qwen3": (_DECODER, *_LAYERS),
+    "mixtral": ({**_DECODER, "num_local_experts": 4}, *_LAYERS),
+    "qwen3_moe": (
+        {**_DECODER, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+        *_LAYERS,
+    ),
+    "gpt2": (
+        {**_SIZES, "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0},
+        "transformer.h.{}",
+        "attn",
+        "lm_head",
+    ),
+    "bert": (
+        {**_SIZES, "intermediate_size": 8, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
+        *("bert.encoder.layer.{}", "attention.self", "cls.predictions.decoder"),
+    ),
+}
+
+
+def _reference(module, query, key, value, attention_mask, scaling, **_):
+    """Plain attention, that keeps its logits. The mask is the 2-D one of padding, as for FlashAttention."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * scaling
+    scores = oracles.causal(scores) if module.is_causal else scores
+    if attention_mask is not None:
+        scores = scores.masked_fill(~attention_mask[:, None, None].bool(), -math.inf)
+    module.scores = scores.detach()
+    has_key = scores.amax(-1, keepdim=True) > -math.inf
+    return ((scores.where(has_key, 0).softmax(-1) * has_key) @ value).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register("reference", _reference)
+transformers.AttentionMaskInterface.register("reference", transformers.masking_utils.flash_attention_mask)
+
+
+def _make(name, back_end):
+    torch.manual_seed(2)
+    config = transformers.AutoConfig.for_model(name, **MODELS[name][0], initializer_range=0.4)
+    kind = transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
+    return kind.from_config(config, attn_implementation=back_end, experts_implementation="eager").train()
+
+
+def _oracle(name, model, inputs):
+    model, (_, block, attention, head) = copy.deepcopy(model).double(), MODELS[name]
+    model.set_attn_implementation("reference")
+    blocks, chosen = [block.format(number) for number in range(2)], {}
+    outputs = oracles.keep_outputs(model, [*blocks, head])
+    for own, router in model.named_modules():
+        if own.endswith("mlp.gate"):
+            router.register_forward_hook(lambda _, __, output, own=own: chosen.update({own: output[2]}))
+    oracles.loss_of(model(**inputs).logits, inputs["input_ids"]).backward()
+    found = {own: oracles.activation_oracle(output) for own, output in outputs.items()}
+    found |= {own: oracles.router_oracle(indices, 4) for own, indices in chosen.items()}
+    for own in (f"{own}.{attention}" for own in blocks):
+        found[own] = oracles.attention_oracle(model.get_submodule(own).scores)
+    return oracles.as_keys(found)
+
+
+@pytest.mark.parametrize("back_end", ["sdpa", "eager", "reference"])
+@pytest.mark.parametrize("name", MODELS)
+def test_against_float64(name, back_end):
+    model, tokens = _make(name, back_end), oracles.tokens_of(1, batch=3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    right = (torch.arange(6) < torch.tensor([[6], [4], [2]])).long()
+    masks = [None, right, right.flip(1)]
+    expected = [_oracle(name, model, {"input_ids": tokens, "attention_mask": mask}) for mask in masks]
+    with gradmeter.attach(
+        model, optimizer, track=oracles.trackers()[: 3 if name in ("mixtral", "qwen3_moe") else 2]
+    ) as meter:
+        for mask, wanted in zip(masks, expected):
+            oracles.loss_of(model(tokens, attention_mask=mask).logits, tokens).backward()
+            optimizer.step()
+            # Back ends differ in what they give a query that has no key, and so in the outputs there.
+            sources = "attention/" if mask is masks[2] else oracles.SOURCES
+            assert oracles.forward_keys(meter.latest(), sources) == close(
+                oracles.forward_keys(wanted, sources), 2e-4
+            )
+    assert "get_interface" not in vars(transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS)
