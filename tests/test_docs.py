@@ -21,18 +21,19 @@ def blocks_of(page):
 
 
 def run_blocks(rank, page):
-    """With the `model`, `optimizer` and `data` that the pages take for granted."""
+    """With the `model`, `optimizer`, `loss` and `data` that the pages take for granted."""
     model = Transformer(width=8, depth=1, heads=1)
     names = {
         "model": model,
         "optimizer": torch.optim.AdamW(model.parameters()),
+        "loss": model(torch.randint(9, (4, 5))),
         "data": torch.randint(9, (3, 4, 5)),
     }
     for block in blocks_of(page):
         exec(compile(block, page.name, "exec"), names)
     for meter in (found for found in names.values() if isinstance(found, Meter)):
         meter.close()
-    return set(names) - {"model", "optimizer", "data", "__builtins__"}
+    return set(names) - {"model", "optimizer", "data", "loss", "__builtins__"}
 
 
 @pytest.mark.parametrize(

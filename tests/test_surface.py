@@ -34,7 +34,7 @@ def test_the_public_names(module):
 
 
 def test_the_public_members():
-    members = ["close", "grad_norm", "latest", "load_state_dict", "record", "state_dict", "step"]
+    members = ["close", "grad_norm", "keep", "latest", "load_state_dict", "record", "state_dict", "step"]
     assert public(gradmeter.Meter) == members
     options = [
         gradmeter.clip.ZClip(),

@@ -64,6 +64,7 @@ def test_a_sink_that_blocks_holds_bounded_memory_and_gets_the_newest_steps(relea
         seen.append(step)
 
     def parcels():
+        job.checkpoint()
         gc.collect()
         return sum(type(found) is PendingRow for found in gc.get_objects())
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+import gradmeter
 from gradmeter import clip, skip
 from tests.integrations import cases
 from tests.integrations.cases import assert_like_oracle, flat_gradient, load, oracle_training
@@ -226,3 +227,32 @@ def test_the_example(tmp_path):
     cases.assert_example_learns(
         "lightning_trainer.py", tmp_path, _first(tmp_path / "runs/lightning") / "gradmeter", 200
     )
+
+
+def test_batches_are_kept_on_request(tmp_path):
+    import lightning
+
+    from gradmeter.integrations.lightning import GradmeterCallback
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    callback = GradmeterCallback(keep_batches=True, log=tmp_path, skip=skip.NonFinite())
+    lightning.Trainer(max_epochs=1, callbacks=[callback], **quiet).fit(
+        Model(), iter(torch.tensor([[1], [torch.inf], [3]]))
+    )
+    assert [own["batch"].tolist() for own in gradmeter.load(tmp_path).batches(2)] == [[torch.inf]]

@@ -26,6 +26,8 @@ Norm = Annotated[str | None, typer.Option(metavar="FIELD", help="The log's field
 
 
 class FailOn(str, Enum):
+    """The severities that `--fail-on` takes."""
+
     failure = "failure"
     warning = "warning"
 
@@ -68,7 +70,7 @@ def diagnose(
     norm: Norm = None,
 ) -> None:
     """Say what went wrong: at which step, in which layer, on which worker."""
-    from ..analysis._findings import examine
+    from ..analysis._diagnose import examine
     from . import terminal
 
     (recording,) = _open([path], step, loss, norm)

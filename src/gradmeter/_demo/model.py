@@ -9,6 +9,8 @@ CONTEXT = 64
 
 
 class Block(nn.Module):
+    """Attention and an MLP, each after a norm."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -29,6 +31,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """The demo's model."""
+
     def __init__(self, width: int = 96, depth: int = 3, heads: int = 4) -> None:
         super().__init__()
         self.embed = nn.Embedding(BYTES, width)

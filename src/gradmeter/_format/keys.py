@@ -14,6 +14,12 @@ SOURCES = frozenset(
 )
 """The sources that gradmeter writes, besides optimizer state."""
 
+NOT_OPTIMIZED, EVAL_MODE, NOT_ZEROED = "meter/not_optimized", "meter/eval_mode", "meter/not_zeroed"
+STATE_EMPTY, SCHEDULE_RESTARTED = "meter/state_empty", "meter/schedule_restarted"
+"""What a meter writes on a step on which it sees a mistake. These last two come one step after the resume."""
+PATIENCE_STEPS = 6
+"""`NOT_OPTIMIZED` starts at this step of the mistake, since another optimizer may take every fifth."""
+
 SUBJECTS = ("model", "parameter", "module", "expert", "rank")
 REDUCTIONS = ("sum", "mean", "max", "min", "norm")
 
@@ -36,6 +42,8 @@ MATRIX_METRICS = (
 
 
 class Key(NamedTuple):
+    """A key, split at its first two slashes."""
+
     source: str
     metric: str = ""
     subject: str = ""

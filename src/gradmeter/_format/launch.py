@@ -43,6 +43,8 @@ class Cache:
 
 
 class Launch:
+    """An index of the sound batches in one launch's file."""
+
     def __init__(self, path: Path, cache: Cache) -> None:
         self.path, self._cache = path, cache
         self._seen: object = None

@@ -23,6 +23,8 @@ _WRITE_OPTIONS = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
 class Message(NamedTuple):
+    """A batch as it was read, with its metadata and the offset at which it ends."""
+
     records: pa.RecordBatch
     notes: Notes
     end: int

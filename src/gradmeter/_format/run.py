@@ -3,10 +3,15 @@
 import difflib
 import itertools
 from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from .files import launch_number
+from .kept import kept_batches
 from .keys import SPECTRUM, Globs, as_globs, matches
 from .reader import Reader
 
@@ -47,6 +52,28 @@ class Run:
             )
         return values[steps == step]
 
+    def batches(self, step: int) -> list[dict[str, Any]]:
+        """What `meter.keep` was given in a step that has been saved: a dict for each rank and micro-batch.
+
+        It has `rank`, `index`, `batch`, and `norm`, which is that of its own gradient where `Noise` saw it.
+        """
+        found = kept_batches(run_folder_of(self._reader)).get(step, [])
+        # Only now, since nothing else in reading a run needs torch.
+        paths = {
+            own.path: import_module("torch").load(own.path, weights_only=True)
+            for own in found
+            if not own.position
+        }
+        return [
+            {
+                "rank": own.rank,
+                "index": own.position,
+                "batch": paths[own.path][own.position],
+                "norm": own.norm,
+            }
+            for own in found
+        ]
+
     def to_arrow(self, keys: Globs | None = None) -> pa.Table:
         """A table of `step`, `key` and `value`, by step and then as in `keys()`. `keys` are keys or globs."""
         self._reader.refresh()
@@ -60,6 +87,10 @@ class Run:
             steps.append(own_steps.copy())
             values.append(own_values.copy())
         return np.concatenate(steps), np.concatenate(values)
+
+
+def run_folder_of(reader: Reader) -> Path:
+    return reader.path.parent if launch_number(reader.path) is not None else reader.path
 
 
 def scalar_keys(reader: Reader) -> list[str]:

@@ -160,7 +160,7 @@ class RunWriter:
         notes = {name: b"%d" % number for name, number in numbers.items()}
         if (description := self._description) is not self._written_description:
             notes[b"run"] = json.dumps(description).encode()
-        self._append(file, self._messages.encode(_by_key(rows), notes))
+        self._append(file, self._messages.encode(by_key(rows), notes))
         self._batches, self._written_description = self._batches + 1, description
 
     def _append(self, file: io.FileIO, data: bytes) -> None:
@@ -175,7 +175,11 @@ class RunWriter:
             raise
 
 
-def _by_key(rows: Sequence[Row]) -> Batch:
+def by_key(rows: Sequence[Row]) -> Batch:
+    if all(row.keys == rows[0].keys and not row.spectra for row in rows):  # Usual, and much quicker.
+        keys, own_steps = rows[0].keys, np.array([row.step for row in rows], np.int64)
+        table = np.stack([row.values for row in rows], axis=1, dtype=float)
+        return Batch(keys, np.arange(len(keys) + 1) * len(rows), np.tile(own_steps, len(keys)), table.ravel())
     numbers: dict[str, int] = {}
     columns: dict[tuple[str, ...], np.ndarray] = {}
     parts = []

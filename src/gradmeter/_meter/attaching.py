@@ -1,6 +1,7 @@
 """`attach`: checks the options on all ranks, and builds a meter."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from .._backends import Request, make_backend
@@ -8,9 +9,11 @@ from .._collectives import distinct, failing_together, note_own_gpu
 from .._layout.axis import Group, as_axis, whole_job
 from .._layout.params import Model, chunks_of
 from ..clip._policy import Limit, Policy
+from ..log import Folder
 from ..log._dispatcher import Log, as_sinks
 from ..skip import NonFinite
 from ..track import Tracker
+from .alerts import Alerts, OnFinding
 from .meter import Meter
 from .options import Options
 
@@ -28,6 +31,7 @@ def attach(
     group: Group | None = None,
     reduce: Mapping[str, str] | None = None,
     step: int = 0,
+    on_finding: OnFinding | None = None,
 ) -> Meter:
     """Measures, clips and logs the gradients from inside `optimizer.step()`.
 
@@ -47,6 +51,8 @@ def attach(
         group: The ranks that train this model; all by default. The first of them writes the log.
         reduce: Recorded keys to merge over calls and ranks, each by `"mean"`, `"sum"`, `"max"` or `"min"`.
         step: The steps already taken, for a resume that has no state of the meter's.
+        on_finding: Called with each new failure or warning, inside `optimizer.step()`, on every rank at the
+            same step. It may save or load a checkpoint, or raise.
     """
     world = whole_job() if group is None else as_axis(group, "group")
     with failing_together(world):
@@ -56,15 +62,20 @@ def attach(
             raise ValueError("pipeline has ranks that are not in group")
         options = Options.of(clip, skip, track, reduce, step)
         sinks = as_sinks(log)
+        if not (on_finding is None or callable(on_finding)):
+            raise TypeError(f"on_finding= takes a function of one finding, not {on_finding!r}")
         request = Request(world, stages, scaler, clips=bool(options.clip), skips=options.skip is not None)
         backend = make_backend(model, optimizer, request)
     own = {**options.describe(), "pipeline": stages and stages.size, "scaler": backend.has_scaler}
-    own |= {"reduce": options.reduce, "step": options.step}
-    (first, _), *others = distinct(own, world)
-    for other, indices in others:
-        name = next(name for name in own if first[name] != other[name])
-        raise ValueError(
-            f"All ranks must give attach the same options, but {name} is {first[name]} on rank "
-            f"{world.ranks[0]} and {other[name]} on rank {world.ranks[indices[0]]}"
-        )
-    return Meter(backend, options, sinks if world.index == 0 else [], world, stages)
+    own |= {"reduce": options.reduce, "step": options.step, "on_finding": on_finding is not None}
+    # Only the first rank's log counts, and the others learn of it here.
+    folder = next((str(sink._path) for sink in sinks if isinstance(sink, Folder)), None)
+    ((first, folder, has_log), _), *others = distinct((own, folder, bool(sinks)), world)
+    for (other, *_), indices in others:
+        for name in (name for name in own if first[name] != other[name]):
+            raise ValueError(
+                f"All ranks must give attach the same options, but {name} is {first[name]} on rank "
+                f"{world.ranks[0]} and {other[name]} on rank {world.ranks[indices[0]]}"
+            )
+    alerts = Alerts(on_finding, Path(folder) if folder else None, world, has_log)
+    return Meter(backend, options, sinks if world.index == 0 else [], world, stages, alerts)

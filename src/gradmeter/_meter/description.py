@@ -1,15 +1,19 @@
 """What `run.json` says of a run."""
 
+from collections.abc import Set
+
 import torch
 
 from .. import __version__
 from .._format.files import Description
-from .._format.keys import Metric
+from .._format.keys import EVAL_MODE, NOT_OPTIMIZED, Metric
 from .._table import ParamTable
 from .options import Options
 
 
-def describe(table: ParamTable, options: Options, tracked: list[Metric]) -> Description:
+def describe(
+    table: ParamTable, options: Options, tracked: list[Metric], has_scaler: bool, frozen: Set[str]
+) -> Description:
     parameters = [
         {
             "name": parameter.name,
@@ -17,10 +21,12 @@ def describe(table: ParamTable, options: Options, tracked: list[Metric]) -> Desc
             "dtype": str(parameter.dtype).removeprefix("torch."),
             "layout": parameter.layout,
             "trainable": parameter.trainable,
+            **({"was_frozen": True} if parameter.name in frozen else {}),
         }
         for parameter in table.parameters
     ]
     own = [Metric("grad/norm", "parameter", "norm")]
+    own += [Metric(key, "parameter", "sum") for key in (NOT_OPTIMIZED, EVAL_MODE)]
     own += [Metric(key, "model", reduction) for key, reduction in options.reduce.items()]
     if options.clip:
         own += [Metric(f"clip/{name}", "model", None) for name in ("norm_after", "factor", "fraction")]
@@ -31,7 +37,8 @@ def describe(table: ParamTable, options: Options, tracked: list[Metric]) -> Desc
         "gradmeter": __version__,
         "torch": str(torch.__version__),
         "ranks": table.world.size,
-        "options": options.describe(),
+        "options": {**options.describe(), "scaler": has_scaler},
+        "checks_mistakes": True,
         "parameters": parameters,
         "metrics": [metric._asdict() for metric in metrics.values()],
     }

@@ -13,6 +13,7 @@ from .._backends import Backend
 from .._collectives import failing_together
 from .._layout.axis import Axis
 from ..log._sink import Sink
+from .alerts import Alerts
 from .options import Options
 from .runner import Runner
 
@@ -21,15 +22,21 @@ class Meter:
     """Made by `attach`. It works inside the optimizers' `step()` until it is closed."""
 
     def __init__(
-        self, backend: Backend, options: Options, sinks: list[Sink], world: Axis, pipeline: Axis | None
+        self,
+        backend: Backend,
+        options: Options,
+        sinks: list[Sink],
+        world: Axis,
+        pipeline: Axis | None,
+        alerts: Alerts,
     ) -> None:
-        self._backend, self._runner = backend, Runner(backend, options, world, pipeline)
+        self._backend, self._runner = backend, Runner(backend, options, world, pipeline, alerts)
         self._process: int | None = os.getpid()
         # Through the backend, which the hooks hold, so that they outlive a meter that nobody keeps.
         self._connection = backend.connection = ExitStack()
         # A process forked by multiprocessing runs these finalizers, and no atexit function. Neither holds
         # the meter, so that one which is never closed does not keep its model in memory.
-        self._finalizer = multiprocessing.util.Finalize(None, self._runner.dispatcher.close, exitpriority=0)
+        self._finalizer = multiprocessing.util.Finalize(None, self._runner.outputs.close, exitpriority=0)
         atexit.register(self._finalizer)
         try:
             with failing_together(world):
@@ -55,9 +62,16 @@ class Meter:
         `loss` is also averaged over the ranks that give it, and skip rules see it. `attach(reduce=...)`
         merges keys in other ways. A key that is recorded again after `zero_grad` starts afresh.
         """
-        if self._process is None:
-            raise RuntimeError("This meter is closed, so what it records would go nowhere")
+        self._require_open()
         self._runner.recorder.add(scalars)
+
+    def keep(self, batch: Any) -> None:
+        """Holds a copy of a micro-batch for a few steps, and saves it in the run folder if its step spikes.
+
+        Call it for each micro-batch, with tensors, numbers, strings, or lists and dicts of them.
+        """
+        self._require_open()
+        self._runner.alerts.keep(batch)
 
     def latest(self) -> dict[str, float]:
         """The last step's numbers. This waits for the device, but for no other rank."""
@@ -67,6 +81,7 @@ class Meter:
     def state_dict(self) -> dict[str, Any]:
         """The step count and the state of policies, skip rule and trackers. It is the same on every rank."""
         self._runner.dispatcher.flush_files()
+        self._runner.alerts.flush()
         return self._runner.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -82,6 +97,10 @@ class Meter:
         self._finalizer.cancel()
         self._connection.close()
         self._runner.close()
+
+    def _require_open(self) -> None:
+        if self._process is None:
+            raise RuntimeError("This meter is closed, so what it records would go nowhere")
 
     def __enter__(self) -> "Meter":
         return self

@@ -1,10 +1,11 @@
 """One step of a meter, from top to bottom. A backend calls `before_update` and `after_update`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,11 +22,14 @@ from .._table import Gradients, OptimizerGroup, Step, agree
 from ..log._dispatcher import Dispatcher
 from ..log._pending import PendingRow
 from . import checkpoint, lockstep
+from .alerts import Alerts
 from .control import Control
 from .description import describe
+from .mistakes import Mistakes
 from .options import Options
 from .recorder import Recorder, Tally
 from .records import MergedRecords
+from .signs.resume import Resume
 from .tracking import Tracking
 from .unseen import Sentinels
 from .watch import ANY_GRADIENT, REPLICA_GAPS, Watch
@@ -48,18 +52,27 @@ class _Update:
 class Runner:
     """What a `Meter` does, behind its public face."""
 
-    def __init__(self, backend: Backend, options: Options, world: Axis, pipeline: Axis | None) -> None:
+    def __init__(
+        self, backend: Backend, options: Options, world: Axis, pipeline: Axis | None, alerts: Alerts
+    ) -> None:
         self._backend, self._options, self._world, self._pipeline = backend, options, world, pipeline
         self.count = options.step
         self.grad_norm: Tensor | None = None
         self.last_row: PendingRow | None = None
         self.is_retry = False
-        self.dispatcher = Dispatcher()
+        self.dispatcher, self.alerts = Dispatcher(), alerts
+        self.outputs = ExitStack()
+        """Closes what has threads and files. It does not hold the model."""
+        self.outputs.callback(self.dispatcher.close)
+        self.outputs.callback(alerts.close)
+        self._resume_signs = Resume(options.step)
+        self._frozen: set[str] = set()
         self.recorder = Recorder(options.reduce, lambda: self._sentinels.stamp())
         self._update: _Update | None = None
         self._loaded = 0  # A digest of the last state that was loaded.
         self._set_up()
-        self._watch = Watch(self.table, is_controlling=bool(options.clip or options.skip))
+        self._watch = Watch(self.table, bool(options.clip or options.skip), alerts.has_findings)
+        alerts.describe(self.describe())
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -81,6 +94,7 @@ class Runner:
         flags = reduce.sum(table.flags([step.has_gradient, step.is_optimized, step.is_trained]), over="ranks")
         gaps = replicas.gap(reduce, own_squares, squares) if table.counts.has_replicas else None
         records = MergedRecords(self.recorder.peek(), self._options.reduce, table, reduce, own_squares)
+        mistakes = self._mistakes.ask(step, reduce)
         histories = lockstep.ask(reduce, table, self._loaded + step.number)
         self.control.measure(step, gradients, all_reduces)
         all_reduces.flush()
@@ -105,6 +119,8 @@ class Runner:
         step.readings.add(self._norm_keys, norms, is_optimized)
         step.readings.add_scalars(self._learning_rates())
         step.readings.add_scalars(records.local)
+        self._mistakes.log(step, mistakes)
+        self._note_frozen(step)
         step.readings.checks[ANY_GRADIENT] = has_gradient.any()
         if gaps is not None and is_due(step.number - self._options.step, 10):
             step.readings.checks[REPLICA_GAPS] = gaps.value
@@ -126,9 +142,12 @@ class Runner:
         finally:  # The step was taken, and is logged whatever a tracker raises.
             self.tracking.before_forward(step.number + 1)
             self._sentinels.note_step()
+            self._mistakes.after_update(step.groups)
             self.last_row = PendingRow(step.number, step.readings)
             self.dispatcher.send(self.last_row)
+            self.alerts.end_step(self.last_row)
         self._watch.add(self.last_row, self.table.names)
+        self.alerts.call_back()
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -158,6 +177,7 @@ class Runner:
         with self.recorder.zeroing_gradients(loses_work):
             yield
         self._sentinels.note_cleared()
+        self._mistakes.note_zeroed()
 
     def state_dict(self) -> dict[str, Any]:
         return checkpoint.save(self.count, self.table, self.control, self.tracking)
@@ -168,15 +188,32 @@ class Runner:
         self._update = None
         self.recorder.take()
         self._sentinels.note_load()
+        self._resume_signs.note_resume(self.count)
+        self.alerts.note_load()
         self.tracking.before_forward(self.count + 1)
 
     def describe(self) -> dict[str, Any]:
-        return describe(self.table, self._options, self.tracking.metrics())
+        return describe(
+            self.table, self._options, self.tracking.metrics(), self._backend.has_scaler, self._frozen
+        )
 
     def close(self) -> None:
         self.tracking.close()
-        self.dispatcher.close()
+        self._mistakes.close()
+        self.outputs.close()
         self._sentinels.note_close()
+
+    def _describe_again(self) -> None:
+        self.dispatcher.describe(description := self.describe())
+        self.alerts.describe(description)
+
+    def _note_frozen(self, step: Step) -> None:
+        """So that a layer that is frozen in mid-run is not taken for a dead one."""
+        rows = np.flatnonzero(step.is_optimized & ~step.is_trained & self._was_trainable)
+        if len(rows):
+            self._was_trainable[rows] = False
+            self._frozen.update(self.table.names[row] for row in rows)
+            self._describe_again()
 
     def _begin(self, update: _Update) -> None:
         self._update, update.stamps = update, None
@@ -215,6 +252,8 @@ class Runner:
             control = Control(table, self._options.clip, self._options.skip)
             tracking = Tracking(table, self._backend, self._options.track)
         self.table, self.control, self.tracking = table, control, tracking
+        self._mistakes = Mistakes(table, self._backend, self._resume_signs)
+        self._was_trainable = np.array([parameter.trainable for parameter in table.parameters], bool)
         self._norm_keys = tuple(f"grad/norm/{name}" for name in table.names)
         self._dtype = result_dtype(table.parameters)
         held = (
@@ -226,13 +265,14 @@ class Runner:
     def _current_groups(self) -> list[OptimizerGroup | None]:
         """Sets up again, with the state carried over, if parameters have been added or moved."""
         while (groups := self._backend.groups(self.table)) is None or self.table.has_moved():
-            control, tracking = self.control, self.tracking
+            control, tracking, mistakes = self.control, self.tracking, self._mistakes
             self._set_up()
             tracking.close()
+            mistakes.close()
             old = [*control.states, *tracking.states().values()]
             for state, earlier in zip([*self.control.states, *self.tracking.states().values()], old):
                 state.take_over(earlier)
-            self.dispatcher.describe(self.describe())
+            self._describe_again()
         return groups
 
 

@@ -3,7 +3,6 @@
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -11,25 +10,23 @@ import torch
 from .._reduce import replicas
 from .._table import ParamTable
 from .._warnings import warn
+from ..analysis._findings import early_clip
+from ..analysis._findings.controls import SKIPS_IN_A_ROW
 from ..log._pending import PendingRow
 from . import lockstep
 
 ANY_GRADIENT, REPLICA_GAPS = "any gradient", "replica gaps"
 """Names in `Readings.checks`."""
 
-_SKIPS_IN_A_ROW = 10
-_HITS, _HISTORY = 8, 24
-
 
 class Watch:
     """Reads each step's numbers once they have reached the host."""
 
-    def __init__(self, table: ParamTable, is_controlling: bool) -> None:
+    def __init__(self, table: ParamTable, is_controlling: bool, has_findings: bool) -> None:
         is_coarse = any(p.trainable and p.dtype in (torch.bfloat16, torch.float16) for p in table.parameters)
-        # Limits are round numbers. The rounder one is, the less closely norms must land on it to be suspect.
-        self._tolerances = {1: 6e-3 if is_coarse else 2e-4, 3: 3e-6}
+        self._has_findings = has_findings
         self._waiting: deque[tuple[PendingRow, Sequence[str]]] = deque()
-        self._norms: deque[float] | None = deque(maxlen=_HISTORY)
+        self._ceiling: early_clip.Ceiling | None = early_clip.Ceiling(is_coarse)
         self._skips = self._without_gradients = 0
         self._is_controlling = is_controlling
         self._said: set[str] = set()
@@ -42,8 +39,9 @@ class Watch:
                 lockstep.require(moments, row.step)
             self._look_for_gradients(row)
             self._compare_replicas(row, names)
-            self._count_skips(row)
-            self._look_for_a_clip(row)
+            if not self._has_findings:  # Otherwise these two come as findings.
+                self._count_skips(row)
+                self._look_for_a_clip(row)
 
     def _look_for_gradients(self, row: PendingRow) -> None:
         self._without_gradients = self._without_gradients + 1 if row.check(ANY_GRADIENT) == 0 else 0
@@ -72,34 +70,14 @@ class Watch:
 
     def _count_skips(self, row: PendingRow) -> None:
         self._skips = self._skips + 1 if row.value("skip/skipped") else 0
-        if self._skips == _SKIPS_IN_A_ROW:
+        if self._skips == SKIPS_IN_A_ROW:
             warnings.warn(
-                f"gradmeter has skipped {_SKIPS_IN_A_ROW} steps in a row, up to step {row.step}, so the "
+                f"gradmeter has skipped {SKIPS_IN_A_ROW} steps in a row, up to step {row.step}, so the "
                 "model is not training. Check the weights and the data for values that are not finite.",
                 stacklevel=2,
             )
 
     def _look_for_a_clip(self, row: PendingRow) -> None:
-        if self._norms is not None and 0 < (norm := row.value("grad/norm") or 0) < torch.inf:
-            self._norms.append(norm)
-            if ceiling := self._ceiling(self._norms):
-                self._norms = None
-                warnings.warn(
-                    f"The gradient norm keeps landing on {ceiling:g}, so something seems to clip before "
-                    "optimizer.step(), and gradmeter is reporting clipped gradients as raw. Remove that "
-                    f"call and pass clip={ceiling:g} to attach.",
-                    stacklevel=2,
-                )
-
-    def _ceiling(self, norms: deque[float]) -> float | None:
-        highest = max(norms)
-        for digits, tolerance in self._tolerances.items():
-            ceiling = float(f"{highest:.{digits}g}")
-            margin = tolerance * ceiling
-            if abs(highest - ceiling) <= margin:
-                hits = [norm for norm in norms if norm >= ceiling - margin]
-                # A constant norm, or one drifting slowly past a round number, does not jitter both ways.
-                moves = {later > earlier for earlier, later in pairwise(hits) if later != earlier}
-                if len(hits) >= _HITS and len(moves) == 2:
-                    return ceiling
-        return None
+        if self._ceiling and (ceiling := self._ceiling.found_with(row.value("grad/norm") or 0)):
+            self._ceiling = None
+            warn(f"The {early_clip.advice(ceiling)}")

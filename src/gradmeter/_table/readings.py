@@ -1,11 +1,17 @@
 """Where a step's numbers gather before they are copied to the host."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+MICRO_BATCH_NORMS = "micro-batch norms"
+"""A name in `Readings.checks`: the norm of each of this worker's micro-batches' gradients."""
+
+KeysOf = Callable[[np.ndarray], Mapping[str, float]]
 
 
 class Block(NamedTuple):
@@ -25,6 +31,12 @@ class Readings:
     spectra: dict[str, Tensor] = field(default_factory=dict)
     checks: dict[str, Tensor] = field(default_factory=dict)
     """What the meter itself wants to see on the host, and no sink gets."""
+
+    derived: list[tuple[Tensor, KeysOf]] = field(default_factory=list)
+
+    def derive(self, values: Tensor, keys_of: KeysOf) -> None:
+        """Adds keys that are worked out from `values` once those are on the host."""
+        self.derived.append((_flat(values), keys_of))
 
     def add(self, keys: tuple[str, ...], values: Tensor, keep: Tensor | None = None) -> None:
         self.blocks.append(Block(keys, _flat(values), None if keep is None else _flat(keep)))

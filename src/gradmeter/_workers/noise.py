@@ -86,21 +86,29 @@ class SquaredNorms(GradHooks):
         # Results stay on the shard's device. Under CPU offload, a copy to the tables' would stall backward.
         offsets = self._in_hook.offsets(shard.device)[position : position + 1]
         fresh = self._fresh.setdefault(shard.device, [])
-        fresh.append((position, TensorBatch([shard], shard.device).norms_and_entries(offsets)))
+        fresh.append(
+            (
+                position,
+                self._counts[position] - 1,
+                TensorBatch([shard], shard.device).norms_and_entries(offsets),
+            )
+        )
         if len(fresh) >= _FOLD_AFTER:
             self._fold()
 
     def clear(self) -> None:
-        self._fresh: dict[torch.device, list[tuple[int, Tensor]]] = {}
+        self._fresh: dict[torch.device, list[tuple[int, int, Tensor]]] = {}
+        self._each: list[tuple[tuple[int, ...], tuple[int, ...], Tensor]] = []
+        """Squared norms one by one, with the position and the micro-batch of each."""
         self._totals: dict[torch.device, Tensor] = {}
         """For each parameter, the sum of its squared norms and then those of its sampled entries."""
 
-    def save(self) -> dict[torch.device, Tensor]:
+    def save(self) -> tuple[dict[torch.device, Tensor], int]:
         self._fold()
-        return dict(self._totals)
+        return dict(self._totals), len(self._each)
 
-    def restore(self, saved: dict[torch.device, Tensor]) -> None:
-        self._totals, self._fresh = saved, {}
+    def restore(self, saved: tuple[dict[torch.device, Tensor], int]) -> None:
+        self._totals, self._each, self._fresh = saved[0], self._each[: saved[1]], {}
 
     def compare_samples(self, step: Step, gradients: Gradients, reduce: Reducer) -> Comparison:
         """Asks for what `rescaled` needs. The gradients must still be raw."""
@@ -126,7 +134,16 @@ class SquaredNorms(GradHooks):
         is_trained, is_partial = comparison.flags.value > 0
         counted = is_trained & ~is_partial & ~self._is_left_out
         factors = self._factors(comparison, counted)
-        return (comparison.squares * self._shares * factors.square()).where(counted, 0.0), counted
+        self._weights = (self._shares * factors.square()).where(counted, 0.0)
+        return (comparison.squares * self._weights).where(counted, 0.0), counted
+
+    def by_micro_batch(self, count: int) -> Tensor:
+        """After `rescaled`: this rank's share of the squared norm of each of its `count` micro-batches."""
+        squares = self._weights.new_zeros(count)
+        for positions, micro_batches, own in self._each:
+            where, which = upload([positions, micro_batches], squares.device, torch.int64)
+            squares.index_add_(0, which, move(own, squares.device) * self._weights[where])
+        return squares
 
     def _factors(self, comparison: Comparison, counted: Tensor) -> Tensor:
         """For each parameter, the least-squares factor from the sum of micro-batches to the gradient."""
@@ -152,9 +169,10 @@ class SquaredNorms(GradHooks):
     def _fold(self) -> None:
         """Adds up what the hooks have left, in a few operators for all of it."""
         for device, fresh in self._fresh.items():
-            positions, rows = zip(*fresh)
+            positions, micro_batches, rows = zip(*fresh)
             table = torch.cat(rows)
             table[:, 0].square_()
+            self._each.append((positions, micro_batches, table[:, 0].clone()))
             before = self._totals[device] if device in self._totals else self._no_totals(device)
             self._totals[device] = before.index_add(0, upload(positions, device, torch.int64), table)
         self._fresh = {}

@@ -4,6 +4,8 @@ import numpy as np
 
 from ._tables import Table, padded
 
+_MOST_PARTS = 16
+
 
 class Bins:
     """Reduces the columns that fall in each bin. The first step has a bin of its own.
@@ -47,6 +49,8 @@ class Bins:
         if len(reduced.steps):
             self._parts.append(reduced)
             self._used += len(reduced.steps)
+        if len(self._parts) > _MOST_PARTS:  # A live run adds a few steps at a time.
+            self._parts = [self._joined()]
 
     def _joined(self) -> Table:
         return Table(*(np.concatenate(arrays, axis=-1) for arrays in zip(*self._parts)))

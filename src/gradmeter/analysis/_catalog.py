@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._format.batch import Batch
 from .._format.files import Description
+from .._format.kept import KeptBatch
 from .._format.keys import Metrics, parse
 from ._tables import Block, empty, tabulate
 
@@ -23,6 +24,8 @@ FOREIGN = "log"
 
 
 class Parameter(NamedTuple):
+    """What a run's description says of a parameter."""
+
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     trainable: bool = True
@@ -47,6 +50,7 @@ class Catalog:
         self._places: dict[str, int] = {}
         self._keys: set[str] = set()
         self._subjects: dict[str, list[str]] = {}
+        self._rows_keys: dict[str, list[str]] = {}
 
     def learn(self, description: Any, metrics: Metrics, keys: Iterable[str]) -> None:
         """Takes in the newest description, and any keys that are new."""
@@ -70,7 +74,8 @@ class Catalog:
                 self.parameters[name] = Parameter()
         self._places = {name: place for place, name in enumerate(self.parameters)}
         for family, subjects in new.items():
-            self._subjects.setdefault(family, []).extend(sorted(subjects, key=self.model_order))
+            known = self._subjects[family] = [*self.subjects(family), *sorted(subjects, key=self.model_order)]
+            self._rows_keys[family] = [_key(family, subject) for subject in known]
 
     def __contains__(self, family: str) -> bool:
         return family in self._subjects
@@ -96,6 +101,10 @@ class Catalog:
     def subject_families(self) -> list[str]:
         return [family for family in self._subjects if family.endswith("/*") and family != RATES]
 
+    def kept_batches(self, step: int) -> list[KeptBatch]:
+        """Only a run on disk has any."""
+        return []
+
     def subjects(self, family: str) -> list[str]:
         """The names of a family's rows: parameters in model order, or ranks in order."""
         return self._subjects.get(family, [])
@@ -113,11 +122,7 @@ class Catalog:
     def tabulate(self, batches: Iterable[Batch], families: Iterable[str]) -> Iterator[Block]:
         """Each block has a table for every family, with no columns if it was not measured."""
         asked = list(dict.fromkeys(families))
-        keys = {
-            family: [_key(family, subject) for subject in self._subjects[family]]
-            for family in asked
-            if family in self
-        }
+        keys = {family: self._rows_keys[family] for family in asked if family in self}
         absent = {family: empty(int(not family.endswith("/*"))) for family in asked if family not in self}
         for block in tabulate(batches, keys) if keys else ():
             yield absent | block

@@ -17,6 +17,8 @@ _SMALL = 0.01
 
 
 class Difference(NamedTuple):
+    """One number at one step, in the runs A and B."""
+
     name: str
     step: int
     a: float
@@ -30,6 +32,8 @@ class Difference(NamedTuple):
 
 @dataclass
 class Comparison:
+    """How far two runs agree, and how they part."""
+
     tolerance: float
     key: str
     """What stands for the whole model: the norm, or the loss if a log has no norm."""

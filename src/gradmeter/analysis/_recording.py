@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Iterator
 
 from .._format.files import RunFolderError
+from .._format.kept import KeptBatch, kept_batches
 from .._format.reader import Reader
-from .._format.run import Run
+from .._format.run import Run, run_folder_of
 from ._catalog import Catalog, counted
 from ._load import load
 from ._tables import Block
@@ -25,6 +26,10 @@ class Recording(Catalog):
             raise RunFolderError(f"{self.reader.path} has no steps yet")
         self.first_step, self.last_step = self.span = span
         self.learn(self.reader.description, self.reader.metrics, self.reader.keys())
+        self._kept = kept_batches(run_folder_of(self.reader))
+
+    def kept_batches(self, step: int) -> list[KeptBatch]:
+        return self._kept.get(step, [])
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,10 @@ def stacked(block: Block, families: Sequence[str], steps: np.ndarray) -> Table:
 
 def tabulate(batches: Iterable[Batch], families: Mapping[str, Sequence[str]]) -> Iterator[Block]:
     """Blocks of bounded size, whatever the batches' size. `families` gives the keys of each table's rows."""
-    chunks = _chunks(batches, [key for keys in families.values() for key in keys])
+    chunks = _chunks(batches, tuple(chain.from_iterable(families.values())))
+    if isinstance(batches, list):
+        yield from (_scatter(families, *chunk) for chunk in chunks)
+        return
     # Decompression releases the GIL, so the next chunk is read while this one is worked on.
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, chunks, None)
@@ -84,17 +88,11 @@ def tabulate(batches: Iterable[Batch], families: Mapping[str, Sequence[str]]) ->
             yield _scatter(families, *chunk)
 
 
-def _chunks(batches: Iterable[Batch], wanted: Sequence[str]) -> Iterator[tuple[np.ndarray, ...]]:
+def _chunks(batches: Iterable[Batch], wanted: tuple[str, ...]) -> Iterator[tuple[np.ndarray, ...]]:
     """For each value of a wanted key: the key's place in `wanted`, the step, and the value."""
-    numbers = {key: number for number, key in enumerate(wanted)}
-
-    @lru_cache(maxsize=64)
-    def number_keys(keys: tuple[str, ...]) -> np.ndarray:
-        return np.array([numbers.get(key, -1) for key in keys], np.int64)
-
     parts, size = [], 0
     for batch in batches:
-        owners = np.repeat(number_keys(batch.keys), batch.offsets[1:] - batch.offsets[:-1])
+        owners = np.repeat(_places(batch.keys, wanted), batch.offsets[1:] - batch.offsets[:-1])
         kept = owners >= 0
         part = (owners, batch.steps, batch.values)
         parts.append(part if kept.all() else tuple(array[kept] for array in part))
@@ -104,6 +102,12 @@ def _chunks(batches: Iterable[Batch], wanted: Sequence[str]) -> Iterator[tuple[n
             parts, size = [], 0
     if size:
         yield tuple(map(np.concatenate, zip(*parts)))
+
+
+@lru_cache(maxsize=32)
+def _places(keys: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
+    places = {key: place for place, key in enumerate(wanted)}
+    return np.array([places.get(key, -1) for key in keys], np.int64)
 
 
 def _scatter(

@@ -26,9 +26,12 @@ class Metered:
     meter: Meter | None
     """None until training starts. When training ends it is closed, and can still be read."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, keep_batches: bool = False, **options: Any) -> None:
+        self._keeps_batches = keep_batches
         for name in options.keys() - set(_OPTIONS):
-            raise TypeError(f"GradmeterCallback has no option {name!r}. It takes {', '.join(_OPTIONS)}.")
+            raise TypeError(
+                f"GradmeterCallback has no option {name!r}. It takes keep_batches, {', '.join(_OPTIONS)}."
+            )
         for name in ("clip", "track"):  # An iterator would be spent by the check.
             if isinstance(options.get(name), Iterator):
                 options[name] = list(options[name])
@@ -58,6 +61,10 @@ class Metered:
                     stacklevel=2,
                 )
         return meter
+
+    def _keep(self, batch: Any) -> None:
+        if self._keeps_batches and self.meter:
+            self.meter.keep(batch)
 
     def _stop(self) -> None:
         self._undo.close()

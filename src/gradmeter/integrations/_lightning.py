@@ -26,7 +26,8 @@ class GradmeterCallback(Metered, Callback):
     """Runs a meter in a `Trainer`. It takes the options of `gradmeter.attach`.
 
     `clip` defaults to `gradient_clip_val`, which the trainer then leaves to the meter, and `log` to the
-    folder `gradmeter` in `trainer.log_dir`. The meter is `self.meter`.
+    folder `gradmeter` in `trainer.log_dir`. The meter is `self.meter`. With `keep_batches=True` it is given
+    each batch to `keep`.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -51,6 +52,9 @@ class GradmeterCallback(Metered, Callback):
         ).step
         # `on_before_backward` sees the loss only after a scaler has multiplied it.
         self._undo.enter_context(wrapped(trainer.strategy, "backward", self._recording(trainer)))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
+        self._keep(batch)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self.meter is None or self.meter.step == self._last_step:

@@ -27,7 +27,8 @@ class GradmeterCallback(Metered, TrainerCallback):
     """Runs a meter in a `Trainer`. It takes the options of `gradmeter.attach`.
 
     `clip` defaults to `max_grad_norm`, which the trainer then leaves to the meter, and `log` to the folder
-    `gradmeter` in `output_dir`. The meter is `self.meter`.
+    `gradmeter` in `output_dir`. The meter is `self.meter`. With `keep_batches=True` it is given each batch
+    to `keep`.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -64,11 +65,18 @@ class GradmeterCallback(Metered, TrainerCallback):
             (trainer.accelerator, "backward", self._backward),
             (trainer, "_clip_grad_norm", self._leave_gradients),
             (trainer, "_get_grad_norm", self._unscale),
+            (trainer, "training_step", self._training_step),
             (trainer, "log", self._log),
             (trainer, "_save_optimizer_and_scheduler", self._save),
             (trainer, "_run_epoch", self._stop_on_error),
         ):
             self._undo.enter_context(wrapped(target, name, wrapper))
+
+    def _training_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._keep(inputs)
+        return step(model, inputs, *args, **kwargs)
 
     def _backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
         self._losses.append(loss.detach().double())

@@ -22,6 +22,8 @@ class PendingRow:
         self._spectra, self._check_names = list(readings.spectra), list(readings.checks)
         parts = [part for block in readings.blocks for part in (block.values, block.keep) if part is not None]
         parts += [*readings.spectra.values(), *(check.reshape(-1) for check in readings.checks.values())]
+        parts += [values for values, _ in readings.derived]
+        self._derivations = [keys_of for _, keys_of in readings.derived]
         by_device: dict[torch.device, list[int]] = {}
         for position, part in enumerate(parts):
             by_device.setdefault(part.device, []).append(position)
@@ -73,6 +75,10 @@ class PendingRow:
             values.append(found if keep is None else found[keep])
         spectra = {key: array.copy() for key, array in zip(self._spectra, arrays)}
         self._checks = {name: array.copy() for name, array in zip(self._check_names, arrays)}
+        for keys_of, array in zip(self._derivations, arrays):
+            derived = keys_of(array)
+            keys += derived
+            values.append(np.array(list(derived.values()), float))
         joined = np.concatenate(values)
         if len(set(keys)) < len(keys):  # Two trackers gave one key. The first one's value stands.
             first = sorted(dict(zip(reversed(keys), range(len(keys) - 1, -1, -1))).values())

@@ -55,6 +55,10 @@ class SinkWorker:
                 self._take()
                 self.dropped += 1
 
+    def is_busy(self) -> bool:
+        with self._lock:
+            return bool(self._queue or self._in_hand)
+
     def flush(self) -> None:
         """Waits until all that was sent is written, for as long as the sink makes progress."""
         with self._lock:

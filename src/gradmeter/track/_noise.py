@@ -8,6 +8,7 @@ from .. import _checks
 from .._format.keys import Globs
 from .._plugins.state import Tensors, zeros
 from .._plugins.views import GradientsView
+from .._table.readings import MICRO_BATCH_NORMS
 from .._warnings import warn
 from .._workers.groups import WorkerGroups
 from .._workers.noise import SquaredNorms, signal_and_variance
@@ -59,6 +60,7 @@ class Noise(Tracker):
                 "Noise needs at least two pieces in a step, so its keys are NaN. Use several workers, or "
                 "accumulate gradients over several micro-batches."
             )
+        self._own_count = own_count
         self._samples = self._hooks.compare_samples(step._step, step._gradients, step.reduce)
         own = torch.full((), own_count, dtype=torch.float64, device=workers.table.device)
         self._counts = step.reduce.max(workers.own_row(own), over="ranks")
@@ -69,6 +71,12 @@ class Noise(Tracker):
         by_worker = step.reduce.sum(self._hooks.workers.own_row(own_squares.sum()), over="ranks")
         count = self._counts.value.sum()
         step.log("workers/norm", count * ratio(by_worker.value, self._counts.value).sqrt())
+        if (
+            self._hooks.workers.count == self._hooks.workers.table.world.size
+        ):  # Each rank has all of its worker's.
+            step._step.readings.checks[MICRO_BATCH_NORMS] = (
+                count * self._hooks.by_micro_batch(self._own_count).sqrt()
+            )
 
         finals = step.norms.square().where(counted, 0.0)
         signal, variance = signal_and_variance(count * squares.value, finals, count)

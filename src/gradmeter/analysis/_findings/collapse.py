@@ -16,6 +16,8 @@ _OUTPUT = re.compile(r"(head|classifier|logits|wte|emb\w*|^output)\.weight$")
 
 
 class _Collapse(NamedTuple):
+    """The fall of one matrix's rank. The earliest and deepest sorts first."""
+
     first_step: int
     depth: float
     last_step: int

@@ -20,10 +20,12 @@ _DRASTIC_FACTOR = 0.01
 """Fine-tuning at the usual limit of 1 often clips every step, but not by this much."""
 _LEAST_SKIPS = 3
 _SKIP_GAP = 25
-_SKIPS_IN_A_ROW = 10
+SKIPS_IN_A_ROW = 10
 
 
 class Clipping:
+    """Counts clipped steps over bins, and finds the stretch in which nearly all were."""
+
     families = ("clip/factor", NORM)
 
     def __init__(self, catalog: Catalog) -> None:
@@ -87,6 +89,8 @@ class _Skips:
 
 
 class Skipping:
+    """Gathers skipped steps into series."""
+
     families = ("skip/skipped", NORM)
 
     def __init__(self, catalog: Catalog) -> None:
@@ -114,7 +118,7 @@ class Skipping:
 
     def _explain(self, skips: _Skips) -> Finding:
         total = skips.last_row - skips.first_row + 1
-        is_stuck = skips is self._series[-1] and self._in_a_row >= _SKIPS_IN_A_ROW
+        is_stuck = skips is self._series[-1] and self._in_a_row >= SKIPS_IN_A_ROW
         has_scaler = self._catalog.options.get("scaler") is True
         is_routine = has_scaler and skips.overflows == skips.count and skips.last_step <= SCALER_START
         sentences = [
@@ -123,8 +127,12 @@ class Skipping:
             if skips.overflows
             else "Check whether the data changed here, or the skip rule is too strict for this run.",
         ]
+        if is_stuck:
+            sentences.insert(
+                1, f"The last {self._in_a_row:,} steps in a row were, so the model is not training."
+            )
         if is_routine:
-            sentences[1] = "A loss scaler starts like this, while it finds its scale."
+            sentences[-1] = "A loss scaler starts like this, while it finds its scale."
         return finding(
             "skipping",
             "note" if is_routine else "failure" if is_stuck else "warning",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..._format.keys import PATIENCE_STEPS
 from .._catalog import AGREEMENT, EXPERT_NORMS, LAYER_NORMS, LOSS, NORM, RATES, WORKER_NORMS, Catalog
 from . import collapse, experts, growth, stalled, trends, updates
 from .finding import KINDS, TRACKERS, listed
@@ -16,9 +17,13 @@ class _Needs(NamedTuple):
     lacking: str = ""
     """What a run folder has none of, where no tracker would add it."""
     is_of_workers: bool = False
+    is_of_meter: bool = False
+    """Whether it rests on what only a meter sees, which the first release did not look for."""
 
 
 _NO_LOSS = "no loss was recorded: call meter.record(loss=loss)"
+_NO_METER = "never measured; gradmeter.attach can log what they need"
+_OLD_METER = "the gradmeter that wrote this run did not look for them"
 _NEEDS = {
     "diverged": _Needs([LOSS], 5, _NO_LOSS),
     "loss_spike": _Needs([LOSS], 17, _NO_LOSS),
@@ -28,6 +33,11 @@ _NEEDS = {
     "growth": _Needs([NORM], growth.LEAST_ROWS),
     "no_gradient": _Needs([NORM], 5),
     "zero_lr": _Needs([RATES], 5, "no learning rate was logged"),
+    "not_optimized": _Needs([NORM], PATIENCE_STEPS, is_of_meter=True),
+    "not_zeroed": _Needs([NORM], 4, is_of_meter=True),
+    "state_reset": _Needs([NORM], 2, is_of_meter=True),
+    "eval_mode": _Needs([NORM], 3, is_of_meter=True),
+    "same_data": _Needs([WORKER_NORMS, "workers/cosine"], 1, is_of_workers=True),
     "dead": _Needs([LAYER_NORMS], 5),
     "always_clipped": _Needs(["clip/factor"], 10, "the meter does not clip"),
     "skipping": _Needs(["skip/skipped"], 3, "the meter has no skip rule"),
@@ -49,6 +59,8 @@ _DOUBTS = {
 
 
 class Coverage(NamedTuple):
+    """The kinds of finding that were checked, and those that were not."""
+
     checked: list[str]
     unchecked: dict[str, list[str]]
     """Kinds, under the reason."""
@@ -69,7 +81,9 @@ def coverage(catalog: Catalog, measurements: Mapping[str, int]) -> Coverage:
         count = max(measurements.get(family, 0) for family in needs.families)
         if kind == "idle_experts" and not (count or any("expert" in name for name in catalog.parameters)):
             continue
-        if reason := _too_few(catalog, kind, count) if count < needs.least else _doubt(catalog, kind):
+        if needs.is_of_meter and not catalog.description.get("checks_mistakes"):
+            found.unchecked.setdefault(_NO_METER if catalog.is_foreign else _OLD_METER, []).append(kind)
+        elif reason := _too_few(catalog, kind, count) if count < needs.least else _doubt(catalog, kind):
             found.unchecked.setdefault(reason, []).append(kind)
         else:
             found.checked.append(kind)
@@ -84,7 +98,7 @@ def _too_few(catalog: Catalog, kind: str, count: int) -> str:
     if catalog.is_foreign:
         if name := _IN_LOGS.get(needs.families[0]):
             return f"no {name} in this log"
-        return "never measured; gradmeter.attach can log what they need"
+        return _NO_METER
     if kind in TRACKERS and repr("auto") in (catalog.options.get("track") or ()):
         return 'never measured; track="auto" found nothing to measure for it'
     return needs.lacking or "never measured" + (

@@ -15,10 +15,12 @@ from .coverage import Coverage, coverage
 from .dead import DeadLayers
 from .divergence import Divergence
 from .drift import Drifts
+from .early_clip import EarlyClip
 from .experts import IdleExperts
-from .finding import KINDS, SUDDEN, Finding
+from .finding import KINDS, SEVERITIES, SUDDEN, Finding
 from .growth import Growth
 from .loss_spikes import LossSpikes
+from .mistakes import Mistakes, SameData
 from .no_gradient import NoGradient
 from .nonfinite import NonFinite
 from .spikes import Spikes
@@ -49,6 +51,7 @@ class Diagnosis:
         kinds = Spikes, Divergence, LossSpikes, NonFinite, Stalled, NoGradient, ZeroRate, Growth
         self._detectors: list[Detector] = [
             *(kind(catalog) for kind in (*kinds, DeadLayers, Drifts, Clipping, Skipping, IdleExperts)),
+            *(kind(catalog) for kind in (Mistakes, SameData, EarlyClip)),
             TrackerTrends(catalog, [updates.find, collapse.find, workers.find, runaway.find, under_eps.find]),
         ]
         self.families = list(dict.fromkeys(family for own in self._detectors for family in own.families))
@@ -61,12 +64,16 @@ class Diagnosis:
             for detector in self._detectors:
                 detector.add(block)
 
-    def findings(self) -> list[Finding]:
-        """In step order. The end and the severity of an event that is still going on may yet change."""
+    def findings(self, with_trends: bool = True) -> list[Finding]:
+        """In step order. The end and the severity of an event that is still going on may yet change.
+
+        The trends of trackers' keys take the longest to judge, and can be left out.
+        """
+        asked = [own for own in self._detectors if with_trends or not isinstance(own, TrackerTrends)]
         with np.errstate(all="ignore"):
-            found = [finding for detector in self._detectors for finding in detector.findings()]
+            found = [finding for detector in asked for finding in detector.findings()]
         found.sort(key=lambda finding: (finding["step"], KINDS.index(finding["kind"])))
-        return _with_causes(list(_each_event_once(found)))
+        return [_with_batches(own, self.catalog) for own in _with_causes(list(_each_event_once(found)))]
 
     def coverage(self) -> Coverage:
         return coverage(self.catalog, self._measurements)
@@ -76,20 +83,35 @@ class News:
     """Remembers which findings have been reported."""
 
     def __init__(self) -> None:
-        self._told: set[Hashable] = set()
+        self._told: dict[Hashable, Finding] = {}
 
     def among(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Those that no earlier call has given, or not with their present severity."""
-        new = [finding for finding in findings if _identity(finding) not in self._told]
-        self._told.update(map(_identity, new))
+        """Those that no earlier call has given, or that have become graver since."""
+        new = []
+        for finding in findings:
+            told = self._told.get(identity := _identity(finding))
+            if told is None or SEVERITIES.index(finding["severity"]) < SEVERITIES.index(told["severity"]):
+                self._told[identity] = finding
+                new.append(finding)
         return new
+
+    def forget_from(self, step: int) -> None:
+        """After a rollback, what happens at these steps is new."""
+        self._told = {identity: told for identity, told in self._told.items() if told["step"] < step}
 
 
 def _identity(finding: Finding) -> Hashable:
-    """The estimated start of a fault that a tracker saw may move as bins widen, and it is still the same."""
-    is_dated = finding["kind"] in (*SUDDEN, "diverged", "no_gradient", "zero_lr", "dead", "drift")
-    where = finding["step"] if is_dated else None, finding["parameter"], finding["rank"]
-    return finding["kind"], finding["severity"], where
+    """The estimated start of a slow fault may move as the run grows, and it is still the same fault."""
+    is_dated = finding["kind"] in (
+        *SUDDEN,
+        "diverged",
+        "no_gradient",
+        "zero_lr",
+        "dead",
+        "drift",
+        "state_reset",
+    )
+    return finding["kind"], finding["step"] if is_dated else None, finding["parameter"], finding["rank"]
 
 
 def _each_event_once(found: list[Finding]) -> Iterator[Finding]:
@@ -126,3 +148,17 @@ def _with_causes(found: list[Finding]) -> list[Finding]:
         if finding["kind"] == "skipping" and (cause := causes.get(finding["step"])):
             finding["parameter"], finding["rank"] = cause["parameter"], cause["rank"]
     return found
+
+
+def _with_batches(finding: Finding, catalog: Catalog) -> Finding:
+    """Says where the step's batches were saved, and which of them had the largest gradient."""
+    if finding["kind"] not in SUDDEN or not (batches := catalog.kept_batches(finding["step"])):
+        return finding
+    folder, step = batches[0].path.parent, finding["step"]
+    message = f"{finding['message']} Its batches are in {folder}, for run.batches({step})."
+    evidence = finding["evidence"]
+    if measured := [own for own in batches if own.norm is not None]:
+        largest = max(measured, key=lambda own: np.nan_to_num(own.norm or 0, nan=np.inf))
+        message += f" Micro-batch {largest.position} of rank {largest.rank} had the largest gradient."
+        evidence = {**evidence, "micro_batch": largest.position, "batch_rank": largest.rank}
+    return {**finding, "message": message, "evidence": evidence}

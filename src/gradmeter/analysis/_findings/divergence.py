@@ -27,6 +27,8 @@ _LEAST_ZEROS, _LEAST_SKIPPED = 10, 10
 
 
 class Divergence:
+    """Follows the loss's best level, and the setback that is under way, if there is one."""
+
     families = (LOSS, NORM, "skip/skipped")
 
     def __init__(self, catalog: Catalog) -> None:

@@ -11,6 +11,8 @@ from .finding import Finding, finding, listed
 
 @dataclass
 class _Event:
+    """Measurements in a row at which replicas differed."""
+
     first_step: int
     last_step: int
     clean_step: int | None
@@ -21,6 +23,8 @@ class _Event:
 
 
 class Drifts:
+    """Gathers such measurements into events."""
+
     families = ("drift/count", "drift/param/*", "drift/grad/*", "drift/outvoted/*")
 
     def __init__(self, catalog: Catalog) -> None:

@@ -16,6 +16,11 @@ KINDS = (
     "nonfinite",
     "no_gradient",
     "zero_lr",
+    "not_optimized",
+    "not_zeroed",
+    "same_data",
+    "state_reset",
+    "eval_mode",
     "stalled",
     "spike",
     "loss_spike",
@@ -37,6 +42,7 @@ KINDS = (
 SUDDEN = ("spike", "loss_spike", "nonfinite", "skipping")
 
 TRACKERS = {
+    "same_data": "gradmeter.track.Noise(batch_size)",
     "update_ratio": "gradmeter.track.Stats()",
     "lost_updates": "gradmeter.track.Stats()",
     "rank_collapse": 'gradmeter.track.MatrixNorms(metrics="all")',
@@ -50,6 +56,8 @@ TRACKERS = {
 
 
 class Finding(TypedDict):
+    """One event in a run. docs/findings.md describes the fields."""
+
     kind: str
     step: int
     parameter: str | None

@@ -31,17 +31,21 @@ _AT_ONCE = 1 << 13
 
 
 class Jump(NamedTuple):
+    """A sudden rise."""
+
     row: int
     """The series in which it was seen."""
     deviation: float
     """That of the series' logarithm, before the jump."""
 
 
-def norm_jumps(norms: np.ndarray, losses: np.ndarray) -> dict[int, Jump]:
-    """The columns at which the whole norm jumps. A smaller jump counts if the loss jumps too."""
+def norm_jumps(norms: np.ndarray, losses: np.ndarray, first: int) -> dict[int, Jump]:
+    """The columns from `first` on at which the whole norm jumps. Less counts if the loss jumps too."""
     logs = np.log(norms)
     rises = _rises(logs)
-    places = np.flatnonzero(rises >= _LEAST_RISE_WITH_LOSS)
+    places = first + np.flatnonzero(rises[first:] >= _LEAST_RISE_WITH_LOSS)
+    if not len(places):
+        return {}
     rise, deviation = rises[places], _deviation(rises, places)
     with_loss = loss_rose(losses, places, _LARGE_LOSS_RISE)
     is_record = logs[places] >= _highest_before(logs, places) + _RECORD_RISE
@@ -60,14 +64,17 @@ def loss_rose(losses: np.ndarray, places: np.ndarray, share: float = _LEAST_LOSS
     return rises[places] >= np.maximum(np.log1p(share), _DEVIATIONS * _deviation(rises, places))
 
 
-def loss_jumps(losses: np.ndarray) -> dict[int, float]:
-    """The columns at which the loss jumps, each with the loss's deviation before it.
+def loss_jumps(losses: np.ndarray, first: int) -> dict[int, float]:
+    """The columns from `first` on at which the loss jumps, each with the loss's deviation before it.
 
     The losses of small batches have a long tail upwards, so a jump must also stand out among the logarithms,
     or be several times any in the recent past.
     """
     rises = _rises(losses)
     places = np.flatnonzero((rises > 0) & (rises >= _LEAST_LOSS_RISE * abs(losses - rises)))
+    places = places[places >= first]
+    if not len(places):
+        return {}
     # Early on, too little is known of the noise for anything but a leap far above all earlier rows.
     early = [
         p for p in places[places < SETTLED] if p >= 3 and losses[p] >= _RECORD_FACTOR * losses[:p].max() > 0.1
@@ -87,23 +94,24 @@ def loss_jumps(losses: np.ndarray) -> dict[int, float]:
     )
 
 
-def part_jumps(norms: np.ndarray, workers: bool) -> dict[int, Jump]:
-    """The columns at which one layer or worker jumps.
+def part_jumps(norms: np.ndarray, first: int, workers: bool) -> dict[int, Jump]:
+    """The columns from `first` on at which one layer or worker jumps.
 
     There are many rows and they are noisier than their total, so the bar is higher: a multiple of the largest
     of the last steps, in a row that had a gradient on each of them, while the other rows stayed calm.
     """
-    if not len(norms) or norms.shape[1] <= SETTLED:
+    first = max(first, SETTLED)
+    if not len(norms) or norms.shape[1] <= first:
         return {}
-    ceiling, span = norms.astype(np.float32), 1
+    ceiling, span = norms[:, first - SETTLED :].astype(np.float32), 1
     while span < SETTLED:
         ceiling, span = np.maximum(ceiling[:, span:], ceiling[:, :-span]), 2 * span
     ceiling = ceiling[:, :-1]
-    excess = norms[:, SETTLED:] / ceiling
+    excess = norms[:, first:] / ceiling
     passed = (excess >= (_WORKER_FACTOR if workers else _LAYER_FACTOR)) & (excess < np.inf)
     found = {}
     for column in np.flatnonzero(passed.any(axis=0)):
-        row, place = int(np.where(passed[:, column], excess[:, column], 0).argmax()), int(column) + SETTLED
+        row, place = int(np.where(passed[:, column], excess[:, column], 0).argmax()), int(column) + first
         logs = np.log(norms[row, max(0, place - PAST - LEVEL_ROWS) : place + 1])
         rises = _rises(logs)
         steady = np.isfinite(logs[-SETTLED - 1 : -1]).all()

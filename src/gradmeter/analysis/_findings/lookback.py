@@ -34,5 +34,10 @@ class Lookback:
             self._rows, self._count = [window.last(_BEFORE + _AFTER)], _BEFORE + _AFTER
 
     def findings(self) -> list[Finding]:
-        latest = self._judge(join(self._rows), self._done, self._count)[0] if self._count else []
+        if not self._count:
+            return self._final
+        window = join(self._rows)
+        latest, done = self._judge(window, self._done, self._count)
+        if not latest and self._count > 2 * jumps.SETTLED:  # Nothing in these rows needs another look.
+            self._rows, self._count, self._done = [window.last(_BEFORE)], min(self._count, _BEFORE), done
         return self._final + latest

@@ -18,6 +18,8 @@ _RL_SCALE = 0.25
 
 
 class LossSpikes:
+    """Finds jumps of the loss, and follows each to its end."""
+
     families = (LOSS,)
 
     def __init__(self, catalog: Catalog) -> None:
@@ -35,7 +37,9 @@ class LossSpikes:
 
     def _judge(self, window: Table, done: int, end: int) -> tuple[list[Finding], int]:
         found, losses = [], window.row
-        for place, deviation in jumps.loss_jumps(losses).items():
+        for place, deviation in jumps.loss_jumps(
+            losses, int(window.steps.searchsorted(done, side="right"))
+        ).items():
             if place >= end or window.steps[place] <= done:
                 continue
             usual = float(median(losses[max(0, place - jumps.LEVEL_ROWS) : place]))

@@ -17,6 +17,8 @@ _IDLE_SHARE = 0.1
 
 
 class NoGradient:
+    """Compares each norm with the median of the run before it."""
+
     families = (LOSS, NORM)
 
     def __init__(self, catalog: Catalog) -> None:

@@ -20,6 +20,8 @@ _LASTING_STEPS, _LASTING_SKIPS = 3, 10
 
 @dataclass
 class _Event:
+    """Steps that were not finite and are near each other, with what the first showed."""
+
     first_step: int
     sentences: list[str]
     advice: list[str]
@@ -37,6 +39,8 @@ class _Event:
 
 
 class NonFinite:
+    """Gathers such steps into events."""
+
     families = (NORM, "loss", "skip/skipped", LAYER_NORMS, WORKER_NORMS, _FIRST_MODULE)
 
     def __init__(self, catalog: Catalog) -> None:

@@ -20,12 +20,16 @@ _RARE_DEVIATIONS = 15
 
 
 class _Event(NamedTuple):
+    """A jump, and the columns for which it lasted."""
+
     jump: jumps.Jump
     columns: slice
     recovered: bool
 
 
 class Spikes:
+    """Finds jumps of the whole norm, of one layer and of one worker, and says where each came from."""
+
     families = (*_WHOLE, LAYER_NORMS, WORKER_NORMS)
 
     def __init__(self, catalog: Catalog) -> None:
@@ -33,57 +37,61 @@ class Spikes:
         self._lookback = Lookback(self._judge)
         self._subjects: list[tuple[str, str]] = []
         """The family and the subject of each row, in the order in which the run has gained them."""
+        self._add_rows()
 
     def add(self, block: Block) -> None:
         norm = block[NORM]
         table = stacked(block, self.families, norm.steps[np.isfinite(norm.row) & (norm.row > 0)])
-        listed = [
-            (family, name) for family in self.families for name in self._catalog.subjects(family) or [""]
+        if len(table.values) > len(self._subjects):
+            self._add_rows()
+        self._lookback.add(Table(table.steps, table.values[self._order]))
+
+    def _add_rows(self) -> None:
+        parts = [
+            (family, name)
+            for family in (LAYER_NORMS, WORKER_NORMS)
+            for name in self._catalog.subjects(family)
         ]
-        listed = [row for row in listed if row[1] or row[0] in _WHOLE]
-        self._subjects = list(dict.fromkeys([*self._subjects, *listed]))
-        if listed != self._subjects:
-            places = {row: place for place, row in enumerate(listed)}
-            table = Table(table.steps, table.values[[places[row] for row in self._subjects]])
-        self._lookback.add(table)
+        places = {row: place for place, row in enumerate([*((family, "") for family in _WHOLE), *parts])}
+        self._subjects = list(dict.fromkeys([*self._subjects, *places]))
+        self._order = np.array([places[row] for row in self._subjects])
+        self._rows = {
+            family: np.flatnonzero([own == family for own, _ in self._subjects]) for family in self.families
+        }
 
     def findings(self) -> list[Finding]:
         return self._lookback.findings()
 
-    def _rows(self, family: str) -> np.ndarray:
-        return np.flatnonzero([own == family for own, _ in self._subjects])
-
     def _judge(self, window: Table, done: int, end: int) -> tuple[list[Finding], int]:
         """Each jump is followed in the row in which it was seen."""
         seen: dict[int, jumps.Jump] = {}
+        first = int(window.steps.searchsorted(done, side="right"))
         for family in (LAYER_NORMS, WORKER_NORMS):
-            rows = self._rows(family)
-            for place, jump in jumps.part_jumps(window.values[rows], family == WORKER_NORMS).items():
+            rows = self._rows[family]
+            for place, jump in jumps.part_jumps(window.values[rows], first, family == WORKER_NORMS).items():
                 seen[place] = jump._replace(row=int(rows[jump.row]))
-        seen |= jumps.norm_jumps(*window.values[:2])
+        seen |= jumps.norm_jumps(window.values[0], window.values[1], first)
         found = []
         for place, jump in sorted(seen.items()):
             if place >= end or window.steps[place] <= done:
                 continue
             last, recovered = jumps.norm_extent(window.values[jump.row], place)
-            is_new_level = not recovered and last - place >= jumps.SETTLED
-            if is_new_level:
+            if not recovered and last - place >= jumps.SETTLED:  # It has reached a new level.
                 last = place + jumps.LEVEL_ROWS
             done = int(window.steps[last])
-            # A new level for one part is no spike, and nor is the gradient of a layer that has been unfrozen.
-            if not (is_new_level and jump.row) and (recovered or not self._unfrozen(window, place)):
+            if not self._unfrozen(window, place):
                 found.append(self._explain(window, _Event(jump, slice(place, last + 1), recovered)))
         return found, max(done, int(window.steps[end - 1]))
 
     def _unfrozen(self, window: Table, place: int) -> bool:
         """Whether the rise is in layers that had no gradient before."""
-        layers = window.values[self._rows(LAYER_NORMS)]
+        layers = window.values[self._rows[LAYER_NORMS]]
         new = (layers[:, max(0, place - jumps.SETTLED) : place] == 0).all(axis=1)
         return bool(np.linalg.norm(layers[new, place]) > 0.7 * window.row[place])
 
     def _explain(self, window: Table, found: _Event) -> Finding:
         row, event, recovered = found.jump.row, found.columns, found.recovered
-        layers, workers = self._rows(LAYER_NORMS), self._rows(WORKER_NORMS)
+        layers, workers = self._rows[LAYER_NORMS], self._rows[WORKER_NORMS]
         now = window.values[:, event.start]
         before = window.values[:, max(0, event.start - jumps.LEVEL_ROWS) : event.start]
         usual = median(np.where(np.isfinite(before), before, np.nan))

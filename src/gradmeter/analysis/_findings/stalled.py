@@ -18,6 +18,8 @@ _OPENING_ROWS = 256
 
 
 class Stalled:
+    """Compares the first losses with the best quarter of the run since."""
+
     families = (LOSS, RATES)
 
     def __init__(self, catalog: Catalog) -> None:

@@ -11,12 +11,14 @@ from .levels import Levels
 from .nonfinite import SCALER_START
 from .spells import Spell, Spells
 
-_LEAST_ROWS, _LEAST_RUN = 20, 10
+_LEAST_ROWS, _LEAST_RUN = 20, 8
 _TAIL = 0.05
 """A schedule that ends within this share of the run's end has cost little."""
 
 
 class ZeroRate:
+    """Finds spells in which no parameter group has a rate."""
+
     families = (RATES, LOSS, NORM)
 
     def __init__(self, catalog: Catalog) -> None:

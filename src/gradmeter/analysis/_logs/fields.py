@@ -22,6 +22,8 @@ class Wanted(NamedTuple):
 
 
 class Chosen(NamedTuple):
+    """The fields that were taken."""
+
     loss: str | None
     norm: str | None
     rate: str | None

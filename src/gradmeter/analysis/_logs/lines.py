@@ -44,6 +44,8 @@ _MOST_COUNTED = 10_000
 
 
 class _Form(NamedTuple):
+    """A form of line that recurs, with a group in `pattern` for each name."""
+
     names: tuple[str, ...]
     pattern: re.Pattern[str]
     is_plain: bool
@@ -58,6 +60,8 @@ class _Cut(NamedTuple):
 
 
 class LineReader:
+    """Reads the lines of one log, and learns their forms as it goes."""
+
     def __init__(self) -> None:
         self._compiled: list[_Form] = []
         self._sightings: Counter[int] = Counter()

@@ -26,6 +26,8 @@ _NO_VALUE = pa.array(["", "-", "na", "n/a", "#n/a", "null", "none", "no log", "u
 
 
 class Header(NamedTuple):
+    """A table's row of names, and its place among the rows."""
+
     delimiter: str
     row: int
     names: list[str]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._findings import examine
+from .._diagnose import examine
 from .._findings.finding import SEVERITIES
 from .._findings.verdict import most_urgent, verdict, worst_severity
 from .._recording import Recording

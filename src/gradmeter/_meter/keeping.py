@@ -1,0 +1,122 @@
+"""Holds the last steps' batches, and saves those of a step at which something happened."""
+
+import logging
+import numbers
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .._format import kept
+from .._table.readings import MICRO_BATCH_NORMS
+from ..analysis._findings.finding import Finding
+from ..log._pending import PendingRow
+from .live import LATEST_STEPS
+
+_KINDS = ("spike", "loss_spike", "nonfinite")
+_MOST_EVENTS, _MOST_NOTES = 20, 5
+"""Ordinary events, such as a loss scaler's overflows, may take only some of the places."""
+_MOST_BYTES = 1 << 30
+
+_logger = logging.getLogger("gradmeter")
+
+
+class _Held(NamedTuple):
+    """One step's batches, and their size in bytes."""
+
+    row: PendingRow
+    batches: list[Any]
+    size: int
+
+
+class Keeper:
+    """One rank's batches. It saves at most `_MOST_EVENTS` steps and `_MOST_BYTES` in a launch."""
+
+    def __init__(self, run_folder: Path, rank: int) -> None:
+        self._run_folder, self._rank = run_folder, rank
+        self._coming: list[Any] = []
+        self._coming_size = 0
+        self._held: deque[_Held] = deque(maxlen=LATEST_STEPS + 1)
+        self._events = self._notes = self._bytes = 0
+        self._has_warned = False
+
+    def keep(self, batch: Any) -> None:
+        tensors: list[Tensor] = []
+        copy = _copy(batch, "batch", tensors)
+        size = self._coming_size + sum(tensor.nbytes for tensor in tensors)
+        if size > _MOST_BYTES:
+            raise ValueError(
+                f"keep takes up to {_MOST_BYTES >> 20} MiB in a step. "
+                "Keep the examples' indices or paths instead"
+            )
+        self._coming.append(copy)
+        self._coming_size = size
+
+    def end_step(self, row: PendingRow) -> None:
+        self._held.append(_Held(row, self._coming, self._coming_size))
+        self._coming, self._coming_size = [], 0
+
+    def save_for(self, finding: Finding) -> Path | None:
+        """Returns the file, if this is an event whose batches are kept, and they could be."""
+        found = [held for held in self._held if held.row.step == finding["step"] and held.batches]
+        is_note = finding["severity"] == "note"
+        if finding["kind"] not in _KINDS or not found or (is_note and self._notes >= _MOST_NOTES):
+            return None
+        held, path = found[-1], kept.batches_path(self._run_folder, finding["step"], self._rank)
+        try:
+            if self._events >= _MOST_EVENTS or self._bytes + held.size > _MOST_BYTES:
+                raise OSError(
+                    f"the limit of {_MOST_EVENTS} steps or {_MOST_BYTES >> 20} MiB has been reached"
+                )
+            self._write(held, path)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
+            if not self._has_warned:
+                self._has_warned = True
+                _logger.warning(
+                    "gradmeter: the batches of step %d were not saved: %s", finding["step"], error
+                )
+            return None
+        self._events, self._notes, self._bytes = (
+            self._events + 1,
+            self._notes + is_note,
+            self._bytes + held.size,
+        )
+        return path
+
+    def _write(self, held: _Held, path: Path) -> None:
+        # The step's numbers have arrived, and so have the copies that were started before them.
+        norms = held.row.check(MICRO_BATCH_NORMS)
+        if norms is None or len(norms) != len(held.batches):
+            norms = np.full(len(held.batches), None)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(held.batches, path)
+        kept.write_norms(path, norms.tolist())
+
+
+def _copy(value: Any, where: str, tensors: list[Tensor]) -> Any:
+    """On the host, in types that load with `weights_only=True`. Adds its tensors to `tensors`."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (Tensor, nn.Parameter, DTensor) and not value.is_meta and not value.is_nested:
+        local = value.to_local() if isinstance(value, DTensor) else value
+        tensors.append(local.detach().to_dense().to("cpu", non_blocking=True, copy=True))
+        return tensors[-1]
+    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
+        return {
+            _copy(key, where, tensors): _copy(own, f"{where}[{key!r}]", tensors) for key, own in value.items()
+        }
+    if isinstance(value, list | tuple):
+        items = [_copy(own, f"{where}[{position}]", tensors) for position, own in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, numbers.Real):  # Such as NumPy's.
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise TypeError(
+        f"keep can't save {where}, which is a {type(value).__name__}. It takes tensors, numbers, "
+        "strings, and "
+        "lists and dicts of them, so that the files load with weights_only=True"
+    )

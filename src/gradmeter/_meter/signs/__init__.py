@@ -1,0 +1,1 @@
+"""What one rank can see of each everyday mistake, with no wait for the device."""
