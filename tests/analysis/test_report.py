@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
+from gradmeter._format import kept
 from gradmeter._format.writer import Row, RunWriter
 
 from .logs import write_series
@@ -38,6 +39,9 @@ def open_report(browser):
 @pytest.fixture(scope="module")
 def short_page(browser, tmp_path_factory):
     folder = EVENTFUL.write(tmp_path_factory.mktemp("short") / "run")
+    (folder / kept.FOLDER).mkdir()
+    for rank in range(4):
+        kept.write_norms(kept.batches_path(folder, 173, rank), [1.5, 140.0 if rank == 2 else None])
     return Report(browser, folder)
 
 
@@ -196,7 +200,9 @@ def test_the_plots_hold_the_runs_numbers_and_a_finding_leads_to_them(short):
         assert short.plot(plot, "layout")["xaxis"]["range"] == [132.5, 213.5]
 
 
-def test_a_spike_shows_each_layers_share_of_the_rise(long_page):
+def test_a_spike_shows_its_kept_batches_and_each_layers_share_of_the_rise(short, long_page):
+    batches = short.page.locator("#batch-rows tr").all_inner_texts()
+    assert len(batches) == 8 and batches[0].split() == ["2", "1", "140", "batches/step-000173-rank-2.pt"]
     long_page.visit("finding=spike-700")
     norms = np.array([LONG[f"grad/norm/{name}"] for name in LONG.names])
     rises = norms[:, 700] ** 2 - np.median(norms[:, 691:700], axis=1) ** 2
@@ -302,6 +308,7 @@ def test_a_mixture_of_experts_with_a_replaced_launch(open_report, tmp_path):
     ]:
         assert report.trace(plot, key.split("/")[2])[20] == pytest.approx(sketch[key][20])
     assert report.trace("idle", "model.layers.1.mlp.gate")[300] == 1
+    assert np.flatnonzero((np.array(report.plot("expert")[1]["z"], float) == 0).any(axis=1)).tolist() == [11]
     assert report.trace("recorded-0", "aux_loss")[7] == pytest.approx(sketch["aux_loss"][7])
     assert report.trace("loss", "eval/loss")[50] == pytest.approx(sketch["eval/loss"][50])
     replaced = report.trace("loss", "replaced launch")

@@ -1,5 +1,6 @@
 """Reads one run, and gives all that the page shows of it."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._diagnose import examine
-from .._findings.finding import SEVERITIES
+from .._findings.finding import SEVERITIES, Finding
 from .._findings.verdict import most_urgent, verdict, worst_severity
 from .._recording import Recording
 from .curves import Curves, replaced_curves
@@ -17,6 +18,7 @@ from .roles import evaluation_losses, recorded_keys
 from .spectra import spectra
 
 _MOST_FINDINGS = 200
+_MOST_BATCHES = 50
 
 
 class Contents:
@@ -57,7 +59,7 @@ class Contents:
             "steps": recording.span,
             "context": self._curves.context(),
             "isLog": recording.is_foreign,
-            "findings": shown,
+            "findings": [{**finding, "batches": _batches(recording, finding)} for finding in shown],
             "curves": self._curves.pack(payload, moments),
             "clipRate": self._curves.clip_rate(payload),
             "skips": self._curves.skips(payload),
@@ -67,6 +69,23 @@ class Contents:
             **self._grids.pack(payload, shown, moments),
             "spectra": spectra(recording, payload),
         }
+
+
+def _batches(recording: Recording, finding: Finding) -> dict[str, Any]:
+    """The micro-batches kept at a finding's step, largest gradient first."""
+
+    def size(norm: float | None) -> float:
+        return -1 if norm is None else norm if math.isfinite(norm) else math.inf
+
+    def written(norm: float | None) -> str:
+        return "not measured" if norm is None else f"{norm:.3g}" if math.isfinite(norm) else "not finite"
+
+    kept = sorted(recording.kept_batches(finding["step"]), key=lambda batch: -size(batch.norm))
+    rows = [
+        [rank, index, written(norm), f"{path.parent.name}/{path.name}"]
+        for rank, index, norm, path in kept[:_MOST_BATCHES]
+    ]
+    return {"count": len(kept), "rows": rows}
 
 
 def _settings(recording: Recording) -> dict[str, str]:

@@ -1,7 +1,7 @@
-// What is known of one finding's step: each layer's share of the rise.
+// What is known of one finding's step: each layer's share of the rise, and the batches that were kept.
 
 const riseOf = (finding) => (finding.kind === "spike" && chosenRun().rises[finding.step]) || [];
-const hasEvent = (finding) => riseOf(finding).length > 0;
+const hasEvent = (finding) => riseOf(finding).length > 0 || finding.batches.count > 0;
 const percent = (share) => (share < 0.001 ? "< 0.1%" : `${(100 * share).toFixed(1)}%`);
 const tableRow = (...cells) => make("tr", {}, ...cells.map((cell) => make("td", {}, cell)));
 
@@ -27,9 +27,14 @@ function showEvent() {
   const finding = chosenFinding() ?? chosenRun().findings.find(hasEvent);
   element("event").hidden = !finding || !hasEvent(finding);
   if (element("event").hidden) return;
-  const { kind, step } = finding;
+  const { kind, step, batches } = finding;
   const rise = riseOf(finding);
   element("event-title").textContent = withRun(`The ${kind} at step ${count(step)}`);
   element("rise").hidden = !rise.length;
   element("rise-rows").replaceChildren(...(rise.length ? riseRows(rise) : []));
+  element("batches").hidden = !batches.count;
+  element("batch-rows").replaceChildren(...batches.rows.map((row) => tableRow(...row.map(String))));
+  element("batch-count").textContent =
+    batches.count > batches.rows.length ? `These are ${batches.rows.length} of ${count(batches.count)}.` : "";
+  element("batch-call").textContent = `gradmeter.load(path).batches(${step})`;
 }
