@@ -47,6 +47,7 @@ def assert_is_the_run(run, steps=STEPS):
         "[step={step}/1200]\n    train/CrossEntropyLoss={loss}\n    optim/total_grad_norm={norm}",
         "Step {step:,}: Loss={loss}, GradNorm={norm}\nValidation: step {step}, "
         "Loss=9.0\nAveraged stats: Loss=9.5",
+        "08/01 10:00:00 - INFO - pid 7 - Iter(train) [{step:5}/1200]  grad_norm: {norm}  loss: {loss}",
         "{step} train {loss} norm {norm}\n{step} val 9.0",
         "반복 {step} || Loss: {loss} || grad norm: {norm}",
         '{{"mode": "train", "iter": {step}, "loss": {loss}, "grad_norm": {norm}}}\n'
@@ -55,7 +56,7 @@ def assert_is_the_run(run, steps=STEPS):
         '{{"step": {step}, "key": "loss", "value": {loss}}}\n'
         '{{"step": {step}, "key": "grad/norm", "value": {norm}}}',
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_lines_of_names_and_values_read_alike(tmp_path, form):
     assert_is_the_run(gradmeter.load(write_lines(tmp_path / "train.log", form)))
@@ -130,6 +131,13 @@ def test_a_step_that_starts_again_in_each_epoch_is_counted_on(tmp_path, form, le
     rows = [(form.format(*place), loss, norm) for place, (_, loss, norm) in zip(places, ROWS)]
     run = gradmeter.load(write_lines(tmp_path / "log", "{step} loss {loss} norm {norm}", rows))
     assert_is_the_run(run, [(epoch - 1) * length + step for epoch, step in places])
+
+
+def test_an_epochs_summary_is_no_training_row(tmp_path):
+    form = "epoch 001: {step} / 1200 loss={loss}, num_updates={step}, gnorm={norm}"
+    path = write_lines(tmp_path / "log", form)
+    path.write_text(path.read_text() + "epoch 001 | loss 5.5 | num_updates 1200 | gnorm 3\n")
+    assert_is_the_run(gradmeter.load(path))
 
 
 def test_after_a_resume_the_later_row_wins_and_it_is_said(cli, tmp_path):

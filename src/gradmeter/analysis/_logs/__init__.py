@@ -77,12 +77,12 @@ class LogReader:
         roles = {key: name for key, name in zip(("loss", "grad/norm", "lr/0"), chosen) if name}
         main = columns[next(iter(roles.values()))]
         numbering = Numbering(columns, main, self._wanted.step)
-        main = main.select(numbering.has_step(main.rows))
+        main = numbering.training_rows(main)
         steps = numbering.steps(main)
 
         self._series = {next(iter(roles)): _by_step(main, steps)}
         for key, name in list(roles.items())[1:]:
-            self._add(key, columns[name], numbering)
+            self._add(key, numbering.training_rows(columns[name]), numbering)
         for name, column in columns.items():
             is_used = name in roles.values() or name == numbering.field or name.endswith(TOTAL)
             # A name that turns up once, on a line with no step, is from a message and not a measurement.

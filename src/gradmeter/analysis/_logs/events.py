@@ -16,8 +16,9 @@ _FLOATS = (1, 2)
 """TensorBoard's numbers for float32 and float64."""
 
 
-def is_event_file(head: bytes) -> bool:
-    return b"brain.Event:" in head[:64] and b"\0" in head[:_LENGTH_BYTES]
+def is_event_file(path: Path, head: bytes) -> bool:
+    """It starts with a record's length. The record names the format, unless the file has been trimmed."""
+    return b"\0\0" in head[:_LENGTH_BYTES] and (b"brain.Event:" in head or "tfevents" in path.name)
 
 
 def read_events(paths: Sequence[Path]) -> Columns:

@@ -31,7 +31,7 @@ def read_log(paths: Sequence[Path], wanted: Collection[str]) -> Columns:
     """`paths` is one file, or the event files of one run. `wanted` are the fields that the user has named."""
     with paths[0].open("rb") as raw:
         start = raw.read(64)
-    if events.is_event_file(start) or (not start and len(paths) > 1):
+    if events.is_event_file(paths[0], start):
         return events.read_events(paths)
     # The encoding is UTF-8, or UTF-16 as PowerShell writes it, with or without a byte-order mark.
     with paths[0].open(encoding=json.detect_encoding(start), errors="replace") as file:

@@ -90,7 +90,7 @@ def step_rank(name: str) -> int | None:
     own = words(name.removesuffix("/max_steps"))
     if set(own) & (_NOT_A_STEP | _LOSS_WORDS) or name.endswith("__MIN") or own[:2] == ("total", "steps"):
         return None
-    text = " ".join(own)
+    text = " ".join(own).removesuffix(" train")
     for rank, known in enumerate(_STEP_NAMES):
         if text == known or (len(known) > 2 and text.endswith(f" {known}")):
             return 2 * rank + (text != known)

@@ -4,7 +4,7 @@ import numpy as np
 
 from .columns import Column, Columns, LogError
 from .fields import named
-from .names import TOTAL, is_epoch, step_rank
+from .names import PROGRESS, TOTAL, is_epoch, step_rank
 
 _LARGEST_STEP = 2**53
 _TIMESTAMPS = 1e9
@@ -39,6 +39,15 @@ class Numbering:
     def has_step(self, rows: np.ndarray) -> np.ndarray:
         """False for a row with no step in a log whose rows have one, such as a summary."""
         return np.isfinite(self._marks.at(rows)) if self._on_own_rows else np.ones(len(rows), bool)
+
+    def training_rows(self, column: Column) -> Column:
+        """Without summaries, which lack the step, or the place in the epoch, that the other rows have."""
+        if (has_step := self.has_step(column.rows)).mean() >= 0.5:
+            column = column.select(has_step)
+        progress = self._columns.get(PROGRESS)
+        if progress and (has_place := np.isfinite(progress.at(column.rows))).mean() > 2 / 3:
+            column = column.select(has_place)
+        return column
 
     def describe(self) -> str:
         if self.field is None:
