@@ -110,6 +110,14 @@ def test_show_has_curves_layers_and_findings(cli, folder):
     assert any(line.startswith("spike  Step 173") for line in lines)
 
 
+def test_show_both_draws_and_judges_the_rate(cli, tmp_path):
+    sketch = Sketch()
+    sketch.add("lr/0", 1e-3)[200:] = 0
+    lines = cli("show", sketch.write(tmp_path)).out.splitlines()
+    assert any(line.startswith("lr/0") and "█" in line for line in lines)
+    assert any(line.startswith("zero_lr  Steps 200") for line in lines)
+
+
 def test_a_sparkline_can_be_ascii():
     assert sparkline(np.array([0, 1, np.inf]), ascii_only=True) == "_#!"
 

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._format.batch import Batch
 from .._format.files import Description
 from .._format.kept import KeptBatch
 from .._format.keys import Metrics, parse
-from ._tables import Block, empty, tabulate
+from ._tables import Block, Table, empty, tabulate
 
 LOSS = "loss"
 NORM = "grad/norm"
@@ -124,7 +126,12 @@ class Catalog:
         asked = list(dict.fromkeys(families))
         keys = {family: self._rows_keys[family] for family in asked if family in self}
         absent = {family: empty(int(not family.endswith("/*"))) for family in asked if family not in self}
+        # A key fills one row of one table, so a single rate is cut from the table of all rates.
+        rates = {key: row for row, key in enumerate(keys.get(RATES, ())) if keys.pop(key, None)}
         for block in tabulate(batches, keys) if keys else ():
+            for key, row in rates.items():
+                own = Table(block[RATES].steps, block[RATES].values[row : row + 1])
+                block[key] = own.select(~np.isnan(own.row))
             yield absent | block
 
     def _split_expert(self, subject: str) -> tuple[str, int]:
