@@ -49,6 +49,15 @@ def test_a_climb_is_dated_alike_however_much_log_follows(judge, series):
     assert judge(500, loss=loss, **series) == []
 
 
+def test_the_onset_of_growth_stays_when_the_norm_later_bursts_and_settles_high(judge):
+    logs = np.interp(TIME, [0, 100, 160, 400, 450, 520, 560, 1000], [0, 0, 4, 4, 16, 16, 6, 6])
+    norm = np.exp(logs) * wobble(0.1)
+    onsets = {
+        step for rows in (200, 500, 1000) for kind, _, step in judge(rows, grad_norm=norm) if kind == "growth"
+    }
+    assert len(onsets) == 1 and 90 <= onsets.pop() <= 110
+
+
 def test_a_slight_rise_is_a_failure_only_if_the_norm_grows_with_it(judge):
     loss = healthy(0.003) + since(900, (TIME - 900) / 800)
     assert judge(loss=loss, grad_norm=wobble(0.1)) == []

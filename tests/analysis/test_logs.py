@@ -62,6 +62,12 @@ def test_lines_of_names_and_values_read_alike(tmp_path, form):
     assert_is_the_run(gradmeter.load(write_lines(tmp_path / "train.log", form)))
 
 
+def test_a_very_long_line_is_no_table(tmp_path):
+    path = write_lines(tmp_path / "log", "step {step} loss {loss} norm {norm}")
+    path.write_text("config " + "x" * 200_000 + "\n" + path.read_text())
+    assert_is_the_run(gradmeter.load(path))
+
+
 def test_a_long_log_of_mixed_lines(tmp_path):
     losses = np.round(np.random.default_rng(0).random(20_000), 4)
     losses[5000::97] = np.nan

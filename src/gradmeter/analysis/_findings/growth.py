@@ -103,7 +103,8 @@ class Growth:
 def _goes_on(earlier: _Rise, later: _Rise, whole: Table) -> bool:
     """It is another rise if the norm has fallen back in between, or a layer has come to drive it."""
     since = whole.row[whole.steps > earlier.steps[1]]
-    has_fallen_back = (since < np.log(earlier.norms).mean()).sum() > max(len(since) / 4, 5)
+    near_the_start = min(np.log(earlier.norms).mean(), log(earlier.norms[0]) + _LEAST_RISE)
+    has_fallen_back = (since < near_the_start).sum() > max(len(since) / 4, 5)
     return not has_fallen_back and later.driver in (None, earlier.driver)
 
 

@@ -38,7 +38,7 @@ class Header(NamedTuple):
 def find_header(lines: list[str]) -> Header | None:
     """The row of names above the first row of numbers, past any title."""
     for delimiter in _DELIMITERS:
-        rows = list(_rows(lines, delimiter))
+        rows = _first_rows(lines, delimiter)
         first = next((place for place, row in enumerate(rows) if _is_data(row)), 0)
         width = len(_filled(rows[first])) if rows else 0
         above = [
@@ -51,7 +51,7 @@ def find_header(lines: list[str]) -> Header | None:
             below = [row for row in rows[first:] if _filled(row)]
             fitting = [row for row in below if _is_data(row) and len(_filled(row)) <= len(best.names)]
             return best._replace(is_sure=len(fitting) > 0.8 * len(below))
-    rows = list(_rows(lines, "\t"))  # Or the file is one column.
+    rows = _first_rows(lines, "\t")  # Or the file is one column.
     first = next((place for place, row in enumerate(rows) if len(row) == 1 and _is_number(row[0])), 0)
     return next(
         (Header("\t", place, rows[place], True) for place in reversed(range(first)) if rows[place]), None
@@ -68,6 +68,13 @@ def read_table(lines: Iterable[str], header: Header) -> Columns:
         if len((column := _numbers(name, texts, mark)).rows):
             columns[name] = column
     return _apart_from_evaluation(_named_by_cells(columns, cells), cells)
+
+
+def _first_rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    try:
+        return list(_rows(lines, delimiter))
+    except LogError:  # It is no table with this delimiter, and may be none at all.
+        return []
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:

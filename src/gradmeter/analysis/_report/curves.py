@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..._format.reader import RunReader
-from .._catalog import LOSS, NORM, RATES
+from .._catalog import LOSS, NORM
 from .._recording import Recording
 from .._tables import Block, Table, empty, join
 from .payload import Payload
@@ -24,16 +24,13 @@ CONTEXT = 40
 class Curves:
     def __init__(self, recording: Recording) -> None:
         self._span = recording.span
-        self._keys = [key for key in recording.whole_keys if not key.startswith("meter/")]
-        # A block holds each key once, and the detectors read the rates as one family.
-        self._rates = {f"lr/{group}": row for row, group in enumerate(recording.subjects(RATES))}
-        self.families = [RATES, *(key for key in self._keys if key not in self._rates)]
-        self._other_bins = min(_BINS, 4 + _OTHER_BINS // max(1, len(self._keys)))
-        self._parts = {key: [empty(1)] for key in (*self._keys, *_IN_FULL)}
+        self.families = [key for key in recording.whole_keys if not key.startswith("meter/")]
+        self._other_bins = min(_BINS, 4 + _OTHER_BINS // max(1, len(self.families)))
+        self._parts = {key: [empty(1)] for key in (*self.families, *_IN_FULL)}
 
     def add(self, block: Block) -> None:
-        for key in self._keys:
-            table = _row(block[RATES], self._rates[key]) if key in self._rates else block[key]
+        for key in self.families:
+            table = block[key]
             # The main curves stay whole until it is known which steps the findings are about.
             keep = (
                 np.arange(len(table.steps))
@@ -44,7 +41,7 @@ class Curves:
 
     def pack(self, payload: Payload, moments: np.ndarray) -> list[dict[str, Any]]:
         packed = []
-        for key in self._keys:
+        for key in self.families:
             table = self._whole(key)
             keep = _extremes(table, self._span, _BINS if key in _IN_FULL else self._other_bins)
             if key in _IN_FULL:
@@ -112,10 +109,6 @@ def replaced_curves(recording: Recording, payload: Payload) -> list[dict[str, An
                 span = int(table.steps[0]), int(table.steps[-1])
                 packed.append(_pack(payload, key, table.select(_extremes(table, span, _BINS // 3))))
     return packed
-
-
-def _row(table: Table, row: int) -> Table:
-    return Table(table.steps, table.values[row : row + 1]).select(~np.isnan(table.values[row]))
 
 
 def _pack(payload: Payload, key: str, table: Table) -> dict[str, Any]:
