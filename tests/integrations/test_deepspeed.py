@@ -104,6 +104,8 @@ def _oracle(weights, number):
 
 def _norms(gradients):
     each = {f"grad/norm/{name}": x.norm().item() for name, x in gradients.items()}
+    for name in (name for name in gradients if name.endswith("experts")):
+        each |= {f"grad/norm/{name}[{number}]": x.norm().item() for number, x in enumerate(gradients[name])}
     return {"grad/norm": oracle_norm(gradients.values()), **each}
 
 

@@ -30,7 +30,7 @@ class Metered:
         self._keeps_batches = keep_batches
         for name in options.keys() - set(_OPTIONS):
             raise TypeError(
-                f"GradmeterCallback has no option {name!r}. It takes keep_batches, {', '.join(_OPTIONS)}."
+                f"GradmeterCallback has no option {name!r}. It takes {', '.join(_OPTIONS)}, keep_batches."
             )
         for name in ("clip", "track"):  # An iterator would be spent by the check.
             if isinstance(options.get(name), Iterator):
