@@ -19,6 +19,7 @@ def drift_keys(model, optimizer, meter, values):
     with torch.no_grad():
         for parameter, value in zip(model.parameters(), values):
             parameter.fill_(value)
+            parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
     return {key: value for key, value in meter.latest().items() if key.startswith("drift")}
 

@@ -6,6 +6,7 @@ steps later.
 """
 
 import logging
+import sys
 import threading
 import time
 from collections import deque
@@ -36,6 +37,14 @@ _PAUSE = 20
 """Unhurried, it rests this many times as long as it has worked, since training needs the interpreter."""
 
 _logger = logging.getLogger("gradmeter")
+
+
+def _is_ending_by_ctrl_c() -> bool:
+    """Whoever has stopped the job knows why."""
+    return (
+        isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        and not threading.main_thread().is_alive()
+    )
 
 
 class _Detectors(Sink):
@@ -102,7 +111,7 @@ class _Detectors(Sink):
             _logger.exception(
                 "gradmeter: a detector failed, so there will be no more live findings. Training goes on"
             )
-        for finding in new if self._reports else ():
+        for finding in new if self._reports and not _is_ending_by_ctrl_c() else ():
             if finding["severity"] != "note":
                 level = logging.ERROR if finding["severity"] == "failure" else logging.WARNING
                 _logger.log(

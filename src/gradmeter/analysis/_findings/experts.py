@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class IdleExperts:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._trends: dict[tuple[str, str], Trends] = defaultdict(lambda: Trends(catalog))
+        self._trends: dict[tuple[str, str], Trends] = defaultdict(partial(Trends, catalog))
         self._mixtures: dict[str, tuple[int, dict[str, dict[str, list[int]]]]] = {}
 
     def add(self, block: Block) -> None:
@@ -73,7 +74,7 @@ class IdleExperts:
         """For each mixture and each of its experts, the rows of that expert's trainable tensors."""
         subjects = self._catalog.subjects(family)
         if self._mixtures.get(family, (-1,))[0] != len(subjects):
-            mixtures: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+            mixtures: dict[str, dict[str, list[int]]] = defaultdict(partial(defaultdict, list))
             for row, subject in enumerate(subjects):
                 parameter = self._catalog.parameter(subject)
                 if (match := _EXPERT.fullmatch(subject)) and parameter.trainable and not parameter.was_frozen:
