@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch
 
 import gradmeter
 from gradmeter._meter.alerts import Alerts
+from gradmeter._meter.mistakes import Mistakes
 from tests.ranks import counting_collectives, run_ranks
 from tests.support import host_reads
 
@@ -19,6 +20,8 @@ from .common import Idle, print_table, with_gradients
 TENSORS, STEPS, ROUNDS = 1000, 40, 9
 PASS_SECONDS = 0.02
 """Stands for the forward and backward passes, in which the training thread waits for its device."""
+TOKENS = torch.zeros(8, 1024, dtype=torch.int64)
+DETECTION = (Alerts, "end_step"), (Mistakes, "ask"), (Mistakes, "log")
 
 
 class Job:
@@ -29,23 +32,28 @@ class Job:
             gradmeter.attach(model, self.optimizer, log=folder, on_finding=on_finding)
         )
 
-    def seconds_a_step(self, steps=STEPS):
-        """By the clock, so that waiting for the detectors' thread or for the interpreter counts."""
-        total, tokens = 0, torch.zeros(8, 1024, dtype=torch.int64)
-        with nullcontext() if self.detects else mock.patch.object(Alerts, "end_step"):
-            for _ in range(steps):
-                time.sleep(PASS_SECONDS)
-                started = time.perf_counter()
-                if self.keeps:
-                    self.meter.keep({"input_ids": tokens})
-                self.meter.record(loss=1 / (10 + self.meter.step))
-                self.optimizer.step()
-                total += time.perf_counter() - started
-        return total / steps
+    def step(self):
+        """Seconds by the clock, so that waiting for the detectors or for the interpreter counts."""
+        with ExitStack() as patches:
+            for owner, name in () if self.detects else DETECTION:
+                patches.enter_context(mock.patch.object(owner, name, lambda *_: None))
+            time.sleep(PASS_SECONDS)
+            started = time.perf_counter()
+            if self.keeps:
+                self.meter.keep({"input_ids": TOKENS})
+            self.meter.record(loss=1 / (10 + self.meter.step))
+            self.optimizer.step()
+            return time.perf_counter() - started
+
+
+def mean_seconds(jobs):
+    """They take turns step by step, so that a slow spell of the machine hits all alike."""
+    times = [[job.step() for job in jobs.values()] for _ in range(STEPS)]
+    return dict(zip(jobs, map(statistics.mean, zip(*times))))
 
 
 WAYS = {
-    "a log, with the detectors taken out": {"detects": False},
+    "a log, with live detection taken out": {"detects": False},
     "a log": {},
     "and `on_finding`": {"on_finding": print},
     "and `keep` of 8,192 tokens": {"on_finding": print, "keeps": True},
@@ -57,9 +65,10 @@ def _counts(_rank, folder):
     for number, (name, options) in enumerate(WAYS.items()):
         with ExitStack() as stack:
             job = Job(stack, Path(folder, str(number)), **options)
-            job.seconds_a_step(2)
+            job.step()
             with counting_collectives() as collectives, host_reads() as reads:
-                job.seconds_a_step(12)
+                for _ in range(12):
+                    job.step()
             counts[name] = len(collectives) / 12, len(reads)
     return counts
 
@@ -71,7 +80,7 @@ def main():
             name: Job(stack, Path(folder, str(number)), **own)
             for number, (name, own) in enumerate(WAYS.items())
         }
-        rounds = [{name: job.seconds_a_step() for name, job in jobs.items()} for _ in range(ROUNDS)]
+        rounds = [mean_seconds(jobs) for _ in range(ROUNDS)]
     peer = next(iter(WAYS))
     rows = [
         [
