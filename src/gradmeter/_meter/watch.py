@@ -11,7 +11,7 @@ from .._reduce import replicas
 from .._table import ParamTable
 from .._warnings import warn
 from ..analysis._findings import early_clip
-from ..analysis._findings.controls import SKIPS_IN_A_ROW
+from ..analysis._findings.nonfinite import SKIPS_IN_A_ROW
 from ..log._pending import PendingRow
 from . import lockstep
 

@@ -9,7 +9,7 @@ from .._bins import Bins, Means
 from .._catalog import NORM, Catalog
 from .._tables import Block, Table, stacked
 from .finding import Finding, finding
-from .nonfinite import SCALER_START
+from .nonfinite import SCALER_START, SKIPS_IN_A_ROW
 from .stretches import best_stretches, clusters, median
 from .trends import MOST_BINS
 
@@ -20,7 +20,6 @@ _DRASTIC_FACTOR = 0.01
 """Fine-tuning at the usual limit of 1 often clips every step, but not by this much."""
 _LEAST_SKIPS = 3
 _SKIP_GAP = 25
-SKIPS_IN_A_ROW = 10
 
 
 class Clipping:

@@ -13,6 +13,7 @@ from .._catalog import LOSS, NORM, Catalog, counted
 from .._tables import Block, Table, empty, join, stacked
 from .finding import Finding, finding
 from .levels import Levels, hovers
+from .nonfinite import SKIPS_IN_A_ROW
 from .setback import NORM_GROWTH, Baseline, Setback
 from .stretches import median, noise, trailing_median
 
@@ -23,7 +24,7 @@ _EXPLOSION = 1.0
 """A rise that counts after three rows, and the only one that counts in a loss that hovers around zero."""
 _FAST_ROWS, _CALM_ROWS, _NOISE_ROWS = 9, 25, 64
 _RECENT_ROWS = 4096
-_LEAST_ZEROS, _LEAST_SKIPPED = 10, 10
+_LEAST_ZEROS = 10
 
 
 class Divergence:
@@ -89,7 +90,7 @@ class Divergence:
         return (rows.row == 0) & (np.arange(len(rows.steps)) == 0) & (self._zeros.seen == len(rows.steps))
 
     def _broken(self) -> tuple["_Streak", str] | None:
-        if self._not_finite.length >= (_LEAST_SKIPPED if self._all_skipped else 1):
+        if self._not_finite.length >= (SKIPS_IN_A_ROW if self._all_skipped else 1):
             return (
                 self._not_finite,
                 f"NaN or infinite, for {counted(self._not_finite.length, 'logged step')}.",

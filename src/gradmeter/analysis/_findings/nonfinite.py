@@ -11,11 +11,13 @@ from .stretches import clusters
 
 SCALER_START = 50
 """A loss scaler starts too high on purpose, and overflows until it has halved its scale enough."""
+SKIPS_IN_A_ROW = 10
+"""A run that has skipped this many steps in a row is not training."""
 
 _FIRST_MODULE = "act/first_nonfinite/*"
 _GAP = 3
 _ROUTINE_STEPS = 2
-_LASTING_STEPS, _LASTING_SKIPS = 3, 10
+_LASTING_STEPS = 3
 
 
 @dataclass
@@ -138,7 +140,7 @@ class NonFinite:
         if has_scaler and is_brief and not (event.forward or event.ends_in_bad_loss):
             return "note"
         if event.skipped or by_the_trainer:
-            return "failure" if ongoing and event.steps >= _LASTING_SKIPS else "warning"
+            return "failure" if ongoing and event.steps >= SKIPS_IN_A_ROW else "warning"
         return (
             "failure" if ongoing and (event.ends_in_bad_loss or event.steps >= _LASTING_STEPS) else "warning"
         )
