@@ -53,6 +53,7 @@ $(VENV)/.package: pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --constraint requirements-dev.txt --editable .
 	touch $@
 
-$(VENV)/.development: $(VENV)/.package
+$(VENV)/.development: $(VENV)/.package requirements-no-deps.txt
 	$(BIN)/pip install --requirement requirements-dev.txt
+	$(BIN)/pip install --no-deps --requirement requirements-no-deps.txt
 	touch $@
