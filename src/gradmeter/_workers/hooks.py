@@ -37,8 +37,8 @@ class GradHooks:
         self.after_pass: Callable[[], None] | None = None
         self.partial: set[int] = set()
         """Positions whose gradients turned out to be `Partial`, and so no worker's own."""
-        self._is_listening = True
-        self._has_warned_of_sharing = self._has_warned_of_partial = False
+        self.warns_of_partial = True
+        self._is_listening, self._has_warned_of_sharing = True, False
         self._tasks: weakref.WeakValueDictionary[int, Callable[[], None]] = weakref.WeakValueDictionary()
         """The backward passes under way, each for as long as the engine holds its callback."""
         self._is_unfinished = False
@@ -81,8 +81,8 @@ class GradHooks:
         self._settle_probe()
         if not any(map(self._has_gradient, self._counts)):
             self.reset()
-        if self.partial and not self._has_warned_of_partial:
-            self._has_warned_of_partial = True
+        if self.partial and self.warns_of_partial:
+            self.warns_of_partial = False
             names = [self.workers.chosen.names[position] for position in sorted(self.partial)]
             self.workers.warn_of(names, "their gradients are pending sums (Partial)")
         return self.micro_batch_count()

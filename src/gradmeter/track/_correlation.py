@@ -32,6 +32,7 @@ class Correlation(Tracker):
                 "Correlation has only one worker to compare, so its workers/ keys are NaN.", stacklevel=2
             )
         self._workers, self._hooks = workers, _WorkerSketch(workers)
+        self._hooks.warns_of_partial = not self._is_automatic  # Sequence parallelism makes the norms' so.
         self._last: tuple[int, Tensor] | None = None
         """The number of the last step that was sketched, and this rank's part of its sketch."""
         for key in ("workers/correlation", "workers/cosine", "grad/cosine_previous"):
