@@ -20,6 +20,7 @@ PUBLIC = {
     ".clip": "Adaptive Fixed Percentile Policy Unitwise Value ZClip",
     ".skip": "NonFinite Outlier",
     ".track": "Activations Adam Attention Correlation Drift MatrixNorms Noise Router Stats Tracker",
+    ".integrations.torchtitan": "attach",
     ".log": "Console Folder Jsonl MLflow TensorBoard Wandb",
 }
 

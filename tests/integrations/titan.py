@@ -7,6 +7,7 @@ a config registry for torchtitan's own program:
         --dump-folder DIR --parallelism.tensor-parallel-degree 2
 """
 
+import functools
 import sys
 import time
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from unittest.mock import MagicMock
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import schedules
+from torch.distributed.tensor import DTensor
 from torchtitan import trainer as titan_trainer
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.dataloader import BaseDataLoader
@@ -24,6 +26,7 @@ from torchtitan.components.metrics import MetricsProcessor
 from torchtitan.components.optimizer import LRSchedulersContainer, default_adamw
 from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.config.configs import DebugConfig, ParallelismConfig, TrainingConfig
+from torchtitan.distributed import ParallelDims
 from torchtitan.distributed import utils as dist_utils
 from torchtitan.models import deepseek_v3, llama3
 from torchtitan.models.common import ComplexRoPE, Embedding, Linear, RMSNorm
@@ -152,7 +155,7 @@ def _config(family, model):
             disable_cuda_graphs=True,
         ),
         # The default, "spmd_types", needs a later fully_shard than that of torch 2.13.
-        parallelism=ParallelismConfig(spmd_backend="partial_dtensor"),
+        parallelism=ParallelismConfig(spmd_backend="partial_dtensor", context_parallel_load_balancer=None),
         checkpoint=CheckpointManager.Config(interval=2, last_save_model_only=False),
         metrics=MetricsProcessor.Config(log_freq=1),
         debug=DebugConfig(seed=0, enable_structured_logging=False),
@@ -194,7 +197,28 @@ def _take_micro_batches(schedule_class):
     schedule_class.step = step
 
 
+def _gather_the_context():
+    """Ring attention has no kernel for CPUs, so under context parallelism each rank attends to all."""
+    attend = ScaledDotProductAttention.forward
+
+    def forward(module, query, key, value, **options):
+        if not isinstance(query, DTensor):
+            return attend(module, query, key, value, **options)
+        output = attend(module, query.full_tensor(), key.full_tensor(), value.full_tensor(), **options)
+        return DTensor.from_local(output, query.device_mesh).redistribute(placements=query.placements)
+
+    ScaledDotProductAttention.forward = functools.wraps(attend)(forward)
+
+
+def _share_the_meshes():
+    """Each trainer would make process groups of its own, whose threads stay."""
+    make, made = ParallelDims.from_config, {}
+    ParallelDims.from_config = lambda *args: made.setdefault(repr(dims := make(*args)), dims)
+
+
 _use_the_cpu()
+_gather_the_context()
+_share_the_meshes()
 _sum_over_gloo()
 _take_micro_batches(schedules.PipelineScheduleSingle)
 _take_micro_batches(schedules.PipelineScheduleMulti)

@@ -25,12 +25,13 @@ class Metered:
 
     meter: Meter | None
     """None until training starts. When training ends it is closed, and can still be read."""
+    _name = "GradmeterCallback"
 
     def __init__(self, *, keep_batches: bool = False, **options: Any) -> None:
         self._keeps_batches = keep_batches
         for name in options.keys() - set(_OPTIONS):
             raise TypeError(
-                f"GradmeterCallback has no option {name!r}. It takes {', '.join(_OPTIONS)}, keep_batches."
+                f"{self._name} has no option {name!r}. It takes {', '.join(_OPTIONS)}, keep_batches."
             )
         for name in ("clip", "track"):  # An iterator would be spent by the check.
             if isinstance(options.get(name), Iterator):
@@ -52,6 +53,11 @@ class Metered:
             options["clip"] = defaults.get("clip")
         self.meter = meter = self._undo.enter_context(attach(model, optimizer, **options))
         self._metrics = Metrics(meter._runner.describe())
+        self._resume(meter, saved, steps)
+        return meter
+
+    @staticmethod
+    def _resume(meter: Meter, saved: Any, steps: int) -> None:
         if saved is not None:
             try:
                 meter.load_state_dict(saved)
@@ -60,7 +66,6 @@ class Metered:
                     f"gradmeter goes on from step {steps} without the state in the checkpoint. {error}",
                     stacklevel=2,
                 )
-        return meter
 
     def _keep(self, batch: Any) -> None:
         if self._keeps_batches and self.meter:

@@ -11,6 +11,7 @@ from ._attention import Attention
 from ._correlation import Correlation
 from ._drift import Drift
 from ._matrix_norms import MatrixNorms
+from ._replayed import is_replayed, needs_hooks
 from ._router import Router
 from ._stats import Stats
 from ._tracker import Tracker
@@ -41,6 +42,8 @@ def automatic(setup: TrackerSetup) -> list[Tracker]:
         chosen.append(Drift("param", _RARELY))
     if _has_visible_workers(setup):
         chosen.append(Correlation(_OFTEN))
+    if is_replayed(setup.model):
+        chosen = [tracker for tracker in chosen if not needs_hooks(tracker)]
     for tracker in chosen:
         tracker._is_automatic = True
     return chosen
