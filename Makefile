@@ -23,6 +23,20 @@ bench: setup
 
 setup: $(VENV)/.development
 
+# The tests that lean on torch and the trainers, at the oldest versions. This torch is a download of 3 GB.
+FLOORS ?= build/floors
+AT_FLOORS ?= $(filter-out tests/test_package.py tests/test_two_hosts.py,$(wildcard tests/test_*.py)) tests/gpu \
+	$(patsubst %,tests/integrations/test_%.py,deepspeed forward lightning support transformers)
+.PHONY: test-floors
+
+test-floors: $(FLOORS)/.installed
+	$(FLOORS)/bin/pytest --numprocesses $(JOBS) --dist loadfile $(AT_FLOORS)
+
+$(FLOORS)/.installed: pyproject.toml requirements-floors.txt
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/pip install --requirement requirements-floors.txt --editable .
+	touch $@
+
 # These two run from the checkout, with the torch and Triton that $(PYTHON) has. A missing NumPy goes in build/.
 ON_GPU = PYTHONPATH=src:build/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 .PHONY: test-gpu bench-gpu gpu-numpy

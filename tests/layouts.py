@@ -27,6 +27,8 @@ from torch.distributed.tensor.parallel import (
 import gradmeter
 
 VOCABULARY, WIDTH, HIDDEN, EXPERTS, BATCH, LENGTH = 53, 6, 10, 3, 72, 4
+if torch.__version__ < "2.8":  # Its FSDP2 can't cut a tensor-parallel shard unevenly.
+    HIDDEN = 12
 
 
 class Block(nn.Module):

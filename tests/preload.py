@@ -8,13 +8,10 @@ import gradmeter
 
 for name in ("_dynamo", "distributed.checkpoint", "distributed.optim", "distributed.pipelining", "testing"):
     importlib.import_module(f"torch.{name}")
-for name in ("pytest", "hypothesis", "torch.distributed.tensor.parallel", "tests.layouts"):
+for name in ("pytest", "hypothesis", "torch.distributed.tensor.parallel", "tests.layouts", "tests.old_torch"):
     importlib.import_module(name)
 for name in gradmeter.__all__:
     getattr(gradmeter, name)
-
-if torch.__version__ < "2.10":  # A pipeline stage's greeting sends an int64 to a float32, which aborts gloo.
-    torch.distributed.pipelining.PipelineStage._get_init_p2p_neighbors_ops = lambda stage: []
 
 # Loads the compiled loops. The tensors are too small to start any thread, which a fork would lose.
 for dtype in (torch.float32, torch.bfloat16, torch.float64):

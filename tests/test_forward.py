@@ -217,7 +217,8 @@ def test_a_handwritten_softmax():
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_flex_attention(is_compiled):
     q, k, slopes = torch.randn(2, 4, 8, 16), torch.randn(2, 2, 8, 16), torch.rand(4)
-    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 8, 8, device="cpu")
+    positions = torch.arange(8)  # Each of the two functions captures a tensor.
+    mask = create_block_mask(lambda b, h, i, j: positions[i] >= j, None, None, 8, 8, device="cpu")
     function = (
         torch.compile(flex_attention, backend="eager", fullgraph=True) if is_compiled else flex_attention
     )

@@ -265,10 +265,10 @@ def extreme_values_and_orders(rank):
 
 @on(2)
 def an_evaluation_forward_after_backward(rank):
-    for reshard in (None, False, True):
+    for options in ({}, {"reshard_after_forward": False}, {"reshard_after_forward": True}):
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
         for unit in (model[0], model):
-            fully_shard(unit, mesh=line(), reshard_after_forward=reshard)
+            fully_shard(unit, mesh=line(), **options)
         model(torch.ones(4)).sum().backward()
         expected = oracle_norm([whole(parameter.grad) for parameter in model.parameters()])
         with torch.no_grad():

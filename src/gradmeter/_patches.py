@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+from ._versions import relying_on
+
 _ABSENT = object()
 
 
@@ -79,13 +81,8 @@ def replace_for_good(target: Any, name: str, value: Any) -> None:
 @contextmanager
 def wrapped(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Makes this one object's method call `wrapper(method, *args, **kwargs)`."""
-    method, active = getattr(target, name, None), [wrapper]
-    if method is None:
-        library = type(target).__module__.partition(".")[0]
-        raise RuntimeError(
-            f"gradmeter needs {type(target).__name__}.{name}, which this version of {library} lacks. "
-            "docs/support.md lists the versions that it is tested with."
-        )
+    with relying_on(type(target).__module__.partition(".")[0]):
+        method, active = getattr(target, name), [wrapper]
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self is not target:  # A deep copy that went around `__getstate__` has bound this to itself.

@@ -120,14 +120,13 @@ def test_deepspeeds_loss_scale_is_read_after_it_has_arrived(machine):
     """With offload the meter's tables are on the CPU, and torch's scaler copies there without waiting."""
     scaler = torch.amp.GradScaler("cpu", init_scale=512)
     scaler.scale(torch.ones((), device=DEVICE))
+
+    class Engine:
+        optimizer, device, _manual_backward_expected = None, DEVICE, False
+        scale, torch_autocast_enabled = scaler.scale, scaler.is_enabled
+
     backend = DeepSpeed.__new__(DeepSpeed)
-    backend._engine = SimpleNamespace(
-        optimizer=None,
-        device=DEVICE,
-        scale=scaler.scale,
-        torch_autocast_enabled=lambda: True,
-        _manual_backward_expected=False,
-    )
+    backend._engine = Engine()
     scales = backend.loss_scales(SimpleNamespace(device=CPU), [None] * 2)
     assert scales.device == CPU and scales.tolist() == [512, 512]
 

@@ -21,7 +21,7 @@ only_our_warnings = pytest.mark.filterwarnings("ignore", "error:::gradmeter.*")
 
 def on_layouts(checks, *layouts):
     """A case for each check on each layout, by name."""
-    return {f"{x.__name__[1:]}-{layout}": partial(x, layout) for x in checks for layout in layouts}
+    return {f"{x.__name__.lstrip('_')}-{layout}": partial(x, layout) for x in checks for layout in layouts}
 
 
 def run_cases(rank, cases, folder):
@@ -95,21 +95,25 @@ def assert_example_learns(name, folder, run_folder, steps):
 
 
 def all_trackers(batch_size):
+    """With no `batch_size`, those that don't need each worker's own gradient."""
     track = gradmeter.track
-    trackers = [track.Noise(batch_size), track.Drift(), track.Stats(), track.MatrixNorms("frobenius_norm")]
-    return [*trackers, track.Correlation()] if dist.is_initialized() else trackers
+    trackers = [track.Drift(), track.Stats(), track.MatrixNorms("frobenius_norm")]
+    if batch_size:
+        trackers += [track.Noise(batch_size), *([track.Correlation()] if dist.is_initialized() else [])]
+    return trackers
 
 
 def assert_tracked(latest, pieces, batch_size, lr=0.5):
     """`pieces[worker][micro_batch]` are flat float64 gradients of step 1, whose mean is the step's."""
     flat = pieces.flatten(0, 1)
     count, each, mean = len(flat), flat.square().sum(1).mean().item(), flat.mean(0).square().sum().item()
-    assert latest["noise/variance"] == close(batch_size * (each - mean) * count / (count - 1), 1e-3)
     assert latest["grad/max_abs"] == close(flat.mean(0).abs().max().item(), 1e-4)
     assert latest["update/norm"] == close(lr * mean**0.5, 1e-3) and latest["drift/count"] == 0
     matrices = [value**2 for key, value in latest.items() if key.startswith("param/frobenius_norm/")]
     assert sum(matrices) ** 0.5 == close(latest["param/norm"], 1e-4)
-    if len(pieces) == 2:
+    if batch_size:
+        assert latest["noise/variance"] == close(batch_size * (each - mean) * count / (count - 1), 1e-3)
+    if batch_size and len(pieces) == 2:
         assert latest["workers/correlation"] == close(torch.corrcoef(pieces.mean(1))[0, 1].item(), 0, 0.03)
 
 

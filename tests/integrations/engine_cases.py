@@ -11,7 +11,7 @@ from torch import nn
 import gradmeter
 from gradmeter import clip, skip, track
 from tests import extensions
-from tests.integrations import cases, huggingface
+from tests.integrations import cases
 from tests.integrations.cases import assert_like_oracle, oracle_training
 from tests.integrations.engines import (
     PRECISIONS,
@@ -21,6 +21,7 @@ from tests.integrations.engines import (
     train_step,
     weights_of,
 )
+from tests.integrations.huggingface_cases import ACCELERATE, TRAINER, accelerate_trackers, trainer_trackers
 from tests.layouts import batch, loss_of, make_model
 from tests.ranks import counting_collectives
 from tests.support import close, oracle_norm
@@ -203,6 +204,21 @@ def what_cannot_work_raises(folder):
         gradmeter.attach(make_engine("zero0-fp32", model=experts))
 
 
+def other_versions_are_refused_at_attach(folder):
+    import deepspeed
+
+    engine = make_engine("zero2-fp32")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deepspeed, "__version__", "0.17.6")
+        with pytest.raises(RuntimeError, match=r"needs deepspeed 0\.18 or later, and this is 0\.17\.6"):
+            gradmeter.attach(engine)
+    for moved in ("averaged_gradients", "single_partition_of_fp32_groups"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(engine.optimizer, moved)
+            with pytest.raises(RuntimeError, match=f"this version of deepspeed lacks.*{moved}"):
+                gradmeter.attach(engine)
+
+
 def the_manuals_tracker_and_policy(folder):
     engine = make_engine("zero3-fp32", lr=extensions.RATE, momentum=extensions.MOMENTUM)
     with gradmeter.attach(engine, **extensions.from_the_manual()) as meter:
@@ -213,46 +229,6 @@ def the_manuals_tracker_and_policy(folder):
 
 def the_example(folder):
     cases.assert_example_learns("deepspeed_engine.py", folder, "runs/deepspeed", 50)
-
-
-def under_accelerate(folder):
-    from accelerate import Accelerator, DeepSpeedPlugin
-
-    huggingface.forget_accelerator()
-    plugin = DeepSpeedPlugin(hf_ds_config=config_of("zero2-fp32"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ACCELERATE_USE_DEEPSPEED", "true")  # It would set this for good.
-        accelerator, model = (
-            Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2),
-            make_model(True),
-        )
-        engine, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.5))
-    with gradmeter.attach(engine, optimizer, clip=0.05, log=folder) as meter:
-        for number in (1, 2):
-            for tokens, targets in zip(*(x.chunk(2)[dist.get_rank()].chunk(2) for x in batch(number))):
-                with accelerator.accumulate(engine):
-                    meter.record(loss=(loss := loss_of(engine(tokens), targets)))
-                    accelerator.backward(loss)
-                    optimizer.step()
-    assert engine.zero_optimization_stage() == 2
-    assert_like_oracle(folder, model, oracle(make_model(tied=True), 2, 0.05))
-
-
-def under_the_trainer(folder):
-    huggingface.forget_accelerator()
-    config = config_of("zero2-fp32", gradient_clipping="auto", train_micro_batch_size_per_gpu="auto")
-    model, callback = huggingface.tiny_gpt2(), huggingface.make_callback()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ACCELERATE_USE_DEEPSPEED", "true")  # It would set this for good.
-        # With no GPU, Accelerate does not split the data under DeepSpeed, so each rank takes all of it.
-        changes = {"deepspeed": config, "use_cpu": False, "per_device_train_batch_size": 4}
-        trainer = huggingface.make_trainer(folder, model, [callback], **changes)
-        trainer.train()
-    assert trainer.model_wrapped.zero_optimization_stage() == 2
-    assert_like_oracle(folder / "gradmeter", model, expected := huggingface.oracle(huggingface.tiny_gpt2()))
-    assert huggingface.logged(trainer, "grad_norm") == close(expected[0]["grad/norm"], 2e-5)
-    assert huggingface.logged(trainer, "clip/norm_after") == close([huggingface.LIMIT] * 3, 1e-5)
-    assert trainer.model_wrapped.gradient_clipping() == huggingface.LIMIT
 
 
 CASES = {
@@ -270,8 +246,9 @@ CASES = {
         drift_on_stage_0,
         the_manuals_tracker_and_policy,
         the_example,
-        under_accelerate,
-        under_the_trainer,
         what_cannot_work_raises,
+        other_versions_are_refused_at_attach,
     )
 }
+CASES |= cases.on_layouts(TRAINER + ACCELERATE, "zero2")
+CASES |= cases.on_layouts((trainer_trackers, accelerate_trackers), "zero0")  # It has replicas, for `Drift`.

@@ -1,8 +1,13 @@
 """A tiny GPT-2 under the real Trainer. Every step takes all eight examples, in two micro-batches."""
 
+import os
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils.data import SequentialSampler
 
 from tests.integrations.cases import oracle_training
 
@@ -21,7 +26,7 @@ def tiny_gpt2(layout=None):
     off = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"), 0)
     sizes = {"vocab_size": 31, "n_positions": 6, "n_embd": 8, "n_layer": 2, "n_head": 2}
     # Sharded as it is loaded, a tied GPT-2 leaves the oracle's path from step 2, with or without gradmeter.
-    off["tie_word_embeddings"] = layout != "fsdp2"
+    off["tie_word_embeddings"] = layout != "loaded"
     model = GPT2LMHeadModel(GPT2Config(**sizes, **off, initializer_range=0.3))
     if layout == "lora":
         from peft import LoraConfig, get_peft_model
@@ -49,7 +54,6 @@ def make_trainer(folder, model, callbacks, **changes):
         "max_steps": 3,
         "per_device_train_batch_size": 4 // workers(),
         "gradient_accumulation_steps": 2,
-        "train_sampling_strategy": "sequential",
         "optim": "sgd",
         "learning_rate": 0.5,
         "lr_scheduler_type": "constant",
@@ -60,9 +64,11 @@ def make_trainer(folder, model, callbacks, **changes):
         "disable_tqdm": True,
     }
     examples = [{"input_ids": row, "labels": F.pad(row[1:], (1, 0), value=-100)} for row in TOKENS]
-    return Trainer(
+    trainer = Trainer(
         model, TrainingArguments(**arguments | changes), train_dataset=examples, callbacks=callbacks
     )
+    trainer._get_train_sampler = lambda *_: SequentialSampler(examples)  # Old versions have no option for it.
+    return trainer
 
 
 def make_callback(**options):
@@ -81,3 +87,16 @@ def forget_accelerator():
 
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@contextmanager
+def set_up_accelerate(kind=None):
+    """A fresh set-up. A `DistributedType` that it offers only to GPUs is put in by name, over gloo."""
+    from accelerate import DistributedType, PartialState
+
+    forget_accelerator()
+    with mock.patch.dict(os.environ):  # Its plugins set variables for good.
+        if kind:
+            PartialState(cpu=True)._shared_state.update(distributed_type=DistributedType[kind], _cpu=False)
+        yield
+    forget_accelerator()

@@ -2,12 +2,14 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
 import transformers
 
 import gradmeter
+from gradmeter._versions import release
 from tests import forward_models as oracles
 from tests.support import close
 
@@ -35,7 +37,7 @@ MODELS = {
 }
 
 
-def _reference(module, query, key, value, attention_mask, scaling, **_):
+def _reference(module, query, key, value, attention_mask, scaling=0.5, **_):
     """Plain attention, that keeps its logits. The mask is the 2-D one of padding, as for FlashAttention."""
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * scaling
@@ -55,7 +57,8 @@ def _make(name, back_end):
     torch.manual_seed(2)
     config = transformers.AutoConfig.for_model(name, **MODELS[name][0], initializer_range=0.4)
     kind = transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
-    return kind.from_config(config, attn_implementation=back_end, experts_implementation="eager").train()
+    experts = {"experts_implementation": "eager"} if release("transformers") >= (5, 0) else {}
+    return kind.from_config(config, attn_implementation=back_end, **experts).train()
 
 
 def _oracle(name, model, inputs):
@@ -63,9 +66,13 @@ def _oracle(name, model, inputs):
     model.set_attn_implementation("reference")
     blocks, chosen = [block.format(number) for number in range(2)], {}
     outputs = oracles.keep_outputs(model, [*blocks, head])
+
+    def note_choice(own, router, inputs, output):  # Before Transformers 5 a router gives only logits.
+        chosen[own] = output[2] if isinstance(output, tuple) else output.topk(2).indices
+
     for own, router in model.named_modules():
-        if own.endswith("mlp.gate"):
-            router.register_forward_hook(lambda _, __, output, own=own: chosen.update({own: output[2]}))
+        if own.endswith(".gate"):
+            router.register_forward_hook(partial(note_choice, own))
     oracles.loss_of(model(**inputs).logits, inputs["input_ids"]).backward()
     found = {own: oracles.activation_oracle(output) for own, output in outputs.items()}
     found |= {own: oracles.router_oracle(indices, 4) for own, indices in chosen.items()}
@@ -77,6 +84,8 @@ def _oracle(name, model, inputs):
 @pytest.mark.parametrize("back_end", ["sdpa", "eager", "reference"])
 @pytest.mark.parametrize("name", MODELS)
 def test_against_float64(name, back_end):
+    if name == "bert" and release("transformers") < (5, 0):
+        pytest.skip("This version's BERT can't take the oracle's back end")
     model, tokens = _make(name, back_end), oracles.tokens_of(1, batch=3)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     right = (torch.arange(6) < torch.tensor([[6], [4], [2]])).long()
@@ -93,4 +102,4 @@ def test_against_float64(name, back_end):
             assert oracles.forward_keys(meter.latest(), sources) == close(
                 oracles.forward_keys(wanted, sources), 2e-4
             )
-    assert "get_interface" not in vars(transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS)
+    assert vars(transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS) == {"_local_mapping": {}}

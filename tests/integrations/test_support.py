@@ -1,8 +1,9 @@
-"""Policies, skipping and resuming on each plain PyTorch row of docs/support.md, against float64."""
+"""Policies, skipping, resuming and `Drift` on each plain PyTorch row of docs/support.md, against float64."""
 
 import math
 
-from gradmeter import clip, skip
+from gradmeter import clip, skip, track
+from gradmeter._layout.dtensor import local
 from tests.layouts import batch, each_layout, make_model, oracle_gradients
 from tests.ranks import run_ranks
 from tests.support import close, oracle_norm
@@ -25,7 +26,23 @@ def _train(rank, make_job):
         optimizer.zero_grad()
         if not meter.latest()["skip/skipped"]:
             found += [meter.step, meter.latest()["grad/norm"], meter.latest()["clip/norm_after"]]
-    return job.tied, found
+    meter.close()
+    return job.tied, found, _drift(rank, job, optimizer)
+
+
+def _drift(rank, job, optimizer):
+    """Its keys on a step as any other, and then on one with the embedding moved unlike on each rank."""
+    found, chunks = [], job.model if isinstance(job.model, list) else [job.model]
+    with job.attach(optimizer, track=track.Drift(every=1)) as meter:
+        for shift in (0, rank + 1):
+            job.backward(1)
+            for name, parameter in (pair for chunk in chunks for pair in chunk.named_parameters()):
+                if name.endswith("embed.weight"):
+                    local(parameter).data += shift
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append({key: value for key, value in meter.latest().items() if key.startswith("drift/")})
+    return found
 
 
 def _oracle(tied):
@@ -43,7 +60,12 @@ def _oracle(tied):
     return expected
 
 
-@each_layout("single", "ddp", "fsdp1-FULL_SHARD-orig", "fsdp2", "hsdp", "sp", "fsdp2-experts", "gpipe")
-def test_an_adaptive_clip_through_a_skip_and_a_resume(ranks, make_job):
-    for tied, found in run_ranks(ranks, _train, make_job):
+@each_layout(
+    "single", "ddp", "fsdp1-HYBRID_SHARD-orig", "fsdp2", "hsdp", "sp", "fsdp2-experts", "interleaved-tied"
+)
+def test_an_adaptive_clip_through_a_skip_and_a_resume_and_then_drift(ranks, make_job, request):
+    has_replicas = request.node.callspec.id not in ("single", "fsdp2")
+    clean, moved = {"drift/count": 0}, {"drift/count": 1, "drift/param/embed.weight": 1}
+    for tied, found, drift in run_ranks(ranks, _train, make_job):
+        assert drift == [clean, moved if has_replicas else clean]
         assert found == close(_oracle(tied), 1e-4)

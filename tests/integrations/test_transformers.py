@@ -4,123 +4,42 @@ import math
 import subprocess
 import sys
 import warnings
-from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import gradmeter
 from gradmeter import clip, skip
+from gradmeter._versions import release
 from tests.integrations import cases
-from tests.integrations.cases import assert_like_oracle, flat_gradient, load
+from tests.integrations.cases import assert_like_oracle, load
 from tests.integrations.huggingface import (
-    LIMIT,
-    TOKENS,
     forget_accelerator,
-    logged,
-    loss_of,
     make_callback,
     make_trainer,
     oracle,
     tiny_gpt2,
-    workers,
 )
+from tests.integrations.huggingface_cases import ACCELERATE, TRAINER, make_model
 from tests.ranks import run_ranks
-from tests.support import close, whole
+from tests.support import close
 
 pytestmark = [cases.only_our_warnings, pytest.mark.timeout(1000)]
-
-
-def _model(folder, layout):
-    if not layout.startswith("fsdp2"):
-        return tiny_gpt2(layout)
-    from transformers import DistributedConfig, GPT2LMHeadModel
-
-    tiny_gpt2(layout).save_pretrained(folder / "model")
-    dist.barrier()
-    model = GPT2LMHeadModel.from_pretrained(
-        folder / "model", distributed_config=DistributedConfig(fsdp_size=2)
-    )
-    assert all(isinstance(x, torch.distributed.tensor.DTensor) for x in model.parameters())
-    return model
-
-
-def _norms(layout, folder):
-    trainer = make_trainer(folder, model := _model(folder, layout), [make_callback()])
-    trainer.train()
-    expected = oracle(tiny_gpt2(layout))
-    assert_like_oracle(folder / "gradmeter", model, expected)
-    for own, key in (("grad_norm", "grad/norm"), ("grad/norm", "grad/norm"), ("loss", "loss")):
-        assert logged(trainer, own) == close(expected[0][key], 2e-5)
-    assert logged(trainer, "clip/norm_after") == close([LIMIT] * 3, 1e-5)
-    assert not any(key.startswith("grad/norm/") for key in trainer.state.log_history[0])
-    assert trainer.args.max_grad_norm == LIMIT and "log" not in vars(trainer)
-
-
-def _trackers(layout, folder):
-    size = 4 // workers()
-    callback = make_callback(track=cases.all_trackers(size))
-    make_trainer(folder, _model(folder, layout), [callback], max_steps=1, max_grad_norm=0).train()
-    model = tiny_gpt2(layout)
-    pieces = torch.stack([flat_gradient(model, partial(loss_of, tokens=x)) for x in TOKENS.split(size)])
-    cases.assert_tracked(callback.meter.latest(), pieces.view(2, workers(), -1).transpose(0, 1), size)
-
-
-def _skipping(layout, folder):
-    model, passes = _model(folder, layout), []
-
-    def spoil_step_two(module, inputs, output):
-        passes.append(None)
-        if len(passes) == 3 and trainer.args.process_index == 0:
-            output.loss.mul_(math.nan)
-
-    model.register_forward_hook(spoil_step_two)
-    trainer = make_trainer(folder, model, [make_callback(skip=skip.NonFinite())])
-    trainer.train()
-    assert logged(trainer, "skip/skipped") == [0, 1, 0]
-    assert logged(trainer, "grad_norm")[::2] == close(oracle(tiny_gpt2(layout))[0]["grad/norm"][:2], 2e-5)
-
-
-def _resuming(layout, folder):
-    weights, arguments = [], {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
-    for checkpoint in (None, str(folder / "checkpoint-2")):
-        model, callback = _model(folder, layout), make_callback(clip=clip.Adaptive(0.5))
-        make_trainer(folder, model, [callback], **arguments).train(checkpoint)
-        weights.append([whole(x) for x in model.parameters()])
-        assert load(folder / "gradmeter").series("clip/factor")[0].tolist() == [1, 2, 3, 4]
-    assert all(map(torch.equal, *weights)) and callback.meter.step == 4
 
 
 def _retied(folder):
     """Loading ties the head to the embedding after both are sharded, so no one hook sees its gradient."""
     callback = make_callback(track=gradmeter.track.Noise(2))
     with pytest.warns(UserWarning, match=r"leaves out 1 parameters, such as transformer\.wte"):
-        make_trainer(folder, model := _model(folder, "fsdp2-tied"), [callback], max_steps=1).train()
+        make_trainer(folder, model := make_model("loaded-tied", folder), [callback], max_steps=1).train()
     assert_like_oracle(folder / "gradmeter", model, oracle(tiny_gpt2(), 1))
 
 
-def _accelerate(folder):
-    from accelerate import Accelerator
-
-    forget_accelerator()
-    accelerator, plain = Accelerator(cpu=True, gradient_accumulation_steps=2), tiny_gpt2()
-    model, optimizer = accelerator.prepare(plain, torch.optim.SGD(plain.parameters(), lr=0.5))
-    with gradmeter.attach(model, optimizer, clip=LIMIT, log=folder) as meter:
-        for tokens in TOKENS.chunk(workers())[accelerator.process_index].chunk(2) * 3:
-            with accelerator.accumulate(model):
-                accelerator.backward(loss := loss_of(model, tokens))
-                meter.record(loss=loss)
-                optimizer.step()
-                optimizer.zero_grad()
-    assert_like_oracle(folder, plain, oracle(tiny_gpt2()))
-    assert (model is plain) == (workers() == 1)
-
-
-CHECKS = (_norms, _trackers, _skipping, _resuming)
-ALONE = cases.on_layouts(CHECKS, "plain", "lora") | {"accelerate": _accelerate}
-SPREAD = cases.on_layouts(CHECKS, "ddp", "lora", "fsdp2") | {"accelerate": _accelerate, "retied": _retied}
-del SPREAD["resuming-fsdp2"]  # The Trainer itself can't resume a model that was sharded as it was loaded.
+ALONE = cases.on_layouts(TRAINER, "plain", "lora") | cases.on_layouts(ACCELERATE, "plain")
+SPREAD = cases.on_layouts(TRAINER, "ddp", "lora", "fsdp2") | cases.on_layouts(ACCELERATE, "ddp")
+# The Trainer itself can't resume a model that was sharded as it was loaded.
+LOADED = cases.on_layouts(TRAINER[:-1], "loaded") | {"retied": _retied}
+SHARDS_AT_LOADING = release("transformers") >= (5, 20)
 
 
 @pytest.mark.parametrize("name", ALONE)
@@ -130,11 +49,18 @@ def test_one_process(name, tmp_path):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return run_ranks(2, cases.run_cases, SPREAD, tmp_path_factory.mktemp("transformers"), seconds=900)
+    chosen = SPREAD | LOADED if SHARDS_AT_LOADING else SPREAD
+    return run_ranks(2, cases.run_cases, chosen, tmp_path_factory.mktemp("transformers"), seconds=900)
 
 
 @pytest.mark.parametrize("name", SPREAD)
 def test_two_ranks(ranks, name):
+    cases.assert_passed(ranks, name)
+
+
+@pytest.mark.skipif(not SHARDS_AT_LOADING, reason="This Transformers has no DistributedConfig(fsdp_size=)")
+@pytest.mark.parametrize("name", LOADED)
+def test_a_model_that_is_sharded_as_it_is_loaded(ranks, name):
     cases.assert_passed(ranks, name)
 
 
@@ -197,6 +123,15 @@ def test_bad_options_fail_at_once():
         make_callback(skip=skip.NonFinite)
     with pytest.raises(RuntimeError, match=r"runs in Trainer.train"):
         make_callback().on_train_begin(None, None, None)
+
+
+@pytest.mark.parametrize(("library", "version"), [("transformers", "4.54.1"), ("accelerate", "1.8.1")])
+def test_older_versions_are_refused_by_name(tmp_path, monkeypatch, library, version):
+    trainer = make_trainer(tmp_path, tiny_gpt2(), [])
+    monkeypatch.setattr(sys.modules[library], "__version__", version)
+    with pytest.raises(RuntimeError, match=f"needs {library} .* or later, and this is {version}"):
+        trainer.add_callback(make_callback())
+        trainer.train()
 
 
 def test_the_accelerate_example(tmp_path):

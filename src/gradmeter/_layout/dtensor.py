@@ -22,7 +22,7 @@ def root_size(mesh: DeviceMesh) -> int:
     """The number of ranks in the mesh that this one was sliced from."""
     if hasattr(mesh, "_get_root_mesh"):
         return mesh._get_root_mesh().size()
-    return device_mesh._mesh_resources.get_root_mesh(mesh).size()  # torch 2.9 keeps them in a table.
+    return device_mesh._mesh_resources.get_root_mesh(mesh).size()  # Before torch 2.10.
 
 
 def shard_dim(placement: Placement) -> int | None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import CodeType
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ def callers() -> Callers:
     found, frame = Callers(), inspect.currentframe()
     while frame := frame.f_back if frame else None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if module == "torch._dynamo.eval_frame" and function == "compile_wrapper":
+        if module == "torch._dynamo.eval_frame" and _is_compile_wrapper(frame.f_code):
             found = found._replace(is_compiled=True)
         elif module == "torch.distributed.pipelining.stage" and function.endswith("_inference"):
             found = found._replace(is_dry_run=True)
@@ -34,6 +35,11 @@ def callers() -> Callers:
             schedule = frame.f_locals["self"]
             found = found._replace(divisor=schedule._n_microbatches if schedule.scale_grads else 1)
     return found
+
+
+def _is_compile_wrapper(code: CodeType) -> bool:
+    # In torch 2.7 it shares its name with the wrapper of `torch.compiler.disable`, which has no callback.
+    return code.co_name == "compile_wrapper" or (code.co_name == "_fn" and "callback" in code.co_freevars)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -130,6 +130,8 @@ def _block_size(device: torch.device) -> int:
 
 def _float32_is_true() -> bool:
     """False if float32 products may be rounded to TF32 or bfloat16."""
+    if not hasattr(torch.backends, "fp32_precision"):  # Before torch 2.9. Later, this call may raise.
+        return torch.get_float32_matmul_precision() == "highest"
     backends: tuple[Any, ...] = torch.backends.cuda, torch.backends.mkldnn
     return all(backend.matmul.fp32_precision in ("none", "ieee") for backend in backends)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._extras import require
 from .._patches import wrapped
+from .._versions import release, relying_on, require_floor
 from ._callback import FOLDER, Metered
 
 require("transformers", "transformers")
@@ -31,11 +32,18 @@ class GradmeterCallback(Metered, TrainerCallback):
     to `keep`.
     """
 
+    def __init__(self, **options: Any) -> None:
+        require_floor("transformers")
+        super().__init__(**options)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        require_floor("accelerate")
         self._stop()
         trainer, checkpoint, trial = _running_trainer()
         self._trainer, self._losses = trainer, list[Tensor]()
         file = Path(checkpoint, _STATE_FILE) if checkpoint else None
+        with relying_on("transformers"):
+            folder = Path(trainer._get_output_dir(trial), FOLDER)
         try:
             self._start(
                 trainer.model_wrapped,
@@ -43,7 +51,7 @@ class GradmeterCallback(Metered, TrainerCallback):
                 torch.load(file, weights_only=True) if file and file.is_file() else None,
                 state.global_step,
                 clip=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
-                log=Path(trainer._get_output_dir(trial), FOLDER),
+                log=folder,
             )
             self._connect(trainer)
         except BaseException:
@@ -61,15 +69,33 @@ class GradmeterCallback(Metered, TrainerCallback):
         return self.meter is not None and self.meter._backend.steps_in_backward
 
     def _connect(self, trainer: Any) -> None:
-        for target, name, wrapper in (
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (trainer.accelerator, "backward", self._backward),
-            (trainer, "_clip_grad_norm", self._leave_gradients),
-            (trainer, "_get_grad_norm", self._unscale),
             (trainer, "training_step", self._training_step),
             (trainer, "log", self._log),
             (trainer, "_save_optimizer_and_scheduler", self._save),
-            (trainer, "_run_epoch", self._stop_on_error),
-        ):
+        ]
+        if release("transformers") >= (5, 3):
+            wrappers += [
+                (trainer, "_clip_grad_norm", self._leave_gradients),
+                (trainer, "_get_grad_norm", self._unscale),
+                (trainer, "_run_epoch", self._stop_on_error),
+            ]
+        else:  # The whole loop is one method, which is already running. These are the calls that it makes.
+            if getattr(trainer, "use_apex", False) or hasattr(trainer.optimizer, "clip_master_grads"):
+                raise ValueError(
+                    "Under Apex, or SageMaker's model parallelism in fp16, this version of the Trainer clips "
+                    "where GradmeterCallback can't take over. Use torch's mixed precision."
+                )
+            wrappers += [
+                (trainer.accelerator, "clip_grad_norm_", self._unscale),
+                (trainer, "get_batch_samples", self._stop_on_error),
+                (trainer, "training_step", self._stop_on_error),
+                (trainer.optimizer, "step", self._stop_on_error),
+                (trainer, "_maybe_log_save_evaluate", self._stop_on_error),
+                (trainer.callback_handler, "call_event", self._stop_on_error),
+            ]
+        for target, name, wrapper in wrappers:
             self._undo.enter_context(wrapped(target, name, wrapper))
 
     def _training_step(

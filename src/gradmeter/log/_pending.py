@@ -4,6 +4,7 @@ import itertools
 import time
 import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -93,18 +94,22 @@ class _Event:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._index, self._held = device.index, [torch.Event(device)]
+        self._device, self._held = device, [torch.Event(device)]
         self._held[0].record(torch.accelerator.current_stream(device))
-        weakref.finalize(self, _destroy, self._held, self._index).atexit = False
+        weakref.finalize(self, _destroy, self._held, device).atexit = False
 
     def has_passed(self) -> bool:
-        with torch.accelerator.device_index(self._index):
+        with _current(self._device):
             return self._held[0].query()
 
 
-def _destroy(events: list[torch.Event], index: int) -> None:
-    with torch.accelerator.device_index(index):
+def _destroy(events: list[torch.Event], device: torch.device) -> None:
+    with _current(device):
         events.clear()
+
+
+def _current(device: torch.device) -> AbstractContextManager[None]:
+    return torch.get_device_module(device).device(device.index)
 
 
 def start_copy(values: Tensor) -> tuple[np.ndarray, _Event | None]:

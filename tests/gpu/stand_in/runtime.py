@@ -33,10 +33,7 @@ def simulated_cuda(compute=True, tried=True):
     passed = {(device, dtype) for device in DEVICES for dtype in triton_kernel.DTYPES if tried}
     patches = {
         torch.cuda: _cuda(machine),
-        torch.accelerator: {
-            "device_index": functools.partial(_on_device, machine),
-            "current_stream": functools.partial(_current_stream, machine),
-        },
+        torch.accelerator: {"current_stream": functools.partial(_current_stream, machine)},
         torch: {"Event": functools.partial(_Event, machine)},
         torch._C: {"_group_tensors_by_device_and_dtype": _group_by_device},
         choice: {"_loaded": {}, "_passed": passed},

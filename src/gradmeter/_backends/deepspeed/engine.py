@@ -12,9 +12,11 @@ from ..._kernels import move
 from ..._layout.params import LocalParam, chunks_of
 from ..._patches import replaced, wrapped
 from ..._table import OptimizerGroup, ParamTable
+from ..._versions import relying_on, require_floor
 from ..base import Backend, Events, Request, as_list, sole_control, watching_zero_grad
 from ..optimizers.wrappers import unwrap
 from . import partitions
+from .skipping import as_overflow
 
 _NEEDS_ENGINE = (
     "DeepSpeed holds the gradients of these parameters, so they can't be read from the parameters. Call "
@@ -31,6 +33,7 @@ class DeepSpeed(Backend):
     @classmethod
     def accepts(cls, model: Any, optimizer: Any) -> bool:
         if partitions.is_engine(model):
+            require_floor("deepspeed")
             return True
         in_chunks = any(partitions.is_engine(chunk) for _, chunk in chunks_of(model))
         if in_chunks or any(map(partitions.is_wrapper, as_list(optimizer))):
@@ -50,6 +53,7 @@ class DeepSpeed(Backend):
         with replaced(model._config, "gradient_clipping", 0.0), replaced(model.optimizer, "clip_grad", 0.0):
             yield limit
 
+    @relying_on("deepspeed")
     def __init__(self, engine: Any, optimizer: Any, request: Request) -> None:
         for name, given in (("pipeline", request.pipeline), ("scaler", request.scaler)):
             if given is not None:
@@ -70,6 +74,17 @@ class DeepSpeed(Backend):
                 '"gradient_clipping": 0 in its config (the default is not 0), or leave clip= out.'
             )
         self._partitions, self._request = found, request
+        self._rehearse()
+
+    def _rehearse(self) -> None:
+        """Reads all that a step will, so that a version that has moved any of it is refused now."""
+        for param in self.params():
+            param.gradient()
+        self._partitions.release()
+        _applied_scale(self._engine)
+        if self._request.skips:
+            with as_overflow(self._engine, is_real=False):
+                pass
 
     def params(self) -> list[LocalParam]:
         return list(self._partitions.params(self.model))
@@ -85,12 +100,7 @@ class DeepSpeed(Backend):
         # A wrapper drops a step that is not finite even with no loss scale, as if it had one of 1.
         if not (partitions.is_wrapper(engine.optimizer) or engine.torch_autocast_enabled()):
             return None
-        # The engine has several scalers. Scaling a 1 shows which, if any, its `backward` has applied.
-        # It is on the engine's device, since torch's scaler copies its scale to any other without waiting.
-        one = torch.ones((), dtype=torch.float64, device=engine.device, requires_grad=True)
-        with torch.enable_grad(), _flag_kept(engine, "_manual_backward_expected"):
-            scale = engine.scale(one.clone()).detach()
-        return move(scale, table.device).double().expand(len(groups))
+        return move(_applied_scale(engine), table.device).double().expand(len(groups))
 
     def learning_rates(self) -> list[Tensor | float | None]:
         return [group.get("lr") for group in self._inner.param_groups]
@@ -108,6 +118,7 @@ class DeepSpeed(Backend):
     def _step(self, events: Events, take_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         engine = self._engine
         try:
+            self._partitions.complete(engine.device)
             skip = events.before_update()
         finally:
             self._partitions.release()
@@ -115,7 +126,7 @@ class DeepSpeed(Backend):
         assert norm is not None
         with ExitStack() as stack:
             if skip is not None and bool(skip):  # A host read. DeepSpeed makes its own for overflows.
-                stack.enter_context(_as_overflow(engine.optimizer, is_real=not norm.isfinite()))
+                stack.enter_context(as_overflow(engine, is_real=not norm.isfinite()))
             take_step(*args, **kwargs)
         if self._request.changes_gradients and (own := engine.get_global_grad_norm()) is not None:
             # The engine's own was taken after the meter had clipped.
@@ -123,38 +134,20 @@ class DeepSpeed(Backend):
         events.after_update()
 
 
-@contextmanager
-def _flag_kept(engine: Any, name: str) -> Iterator[None]:
-    before = getattr(engine, name)
-    try:
-        yield
-    finally:
-        setattr(engine, name, before)
-
-
-@contextmanager
-def _as_overflow(wrapper: Any, is_real: bool) -> Iterator[None]:
-    """Sends the wrapper's next step down its path for overflows, which only drops the gradients."""
-
-    def overflow(*_: Any, **__: Any) -> bool:
-        wrapper.overflow = True
-        return True
-
-    changes: dict[str, Any]
-    if hasattr(wrapper, "_overflow_check_and_loss_scale_update"):  # Stage 3.
-        changes = {"_overflow_check_and_loss_scale_update": overflow}
-    elif hasattr(wrapper, "check_grad_overflow"):  # Stages 1 and 2.
-        changes = {"check_grad_overflow": True, "check_overflow": overflow}
-    elif partitions.is_wrapper(wrapper):
-        changes = {"step": getattr(wrapper, "_skip_invalid_grad_norm", overflow)}
-    else:
-        changes = {"step": overflow, "overflow": True}
-    if not is_real:
-        changes["_update_scale"] = lambda _: None
-    with ExitStack() as stack:
-        for name, value in changes.items():
-            stack.enter_context(replaced(wrapper, name, value))
-        yield
+def _applied_scale(engine: Any) -> Tensor:
+    """The engine has several scalers. Scaling a 1 shows which, if any, its `backward` has applied."""
+    # It is on the engine's device, since torch's scaler copies its scale to any other without waiting.
+    one = torch.ones((), dtype=torch.float64, device=engine.device, requires_grad=True)
+    if hasattr(type(engine), "scale"):
+        expected = engine._manual_backward_expected
+        with torch.enable_grad():
+            scale = engine.scale(one.clone()).detach()
+        engine._manual_backward_expected = expected
+        return scale
+    # In 0.18's first releases each wrapper scales within its own `backward`.
+    wrapper = engine.optimizer
+    scaler = engine.torch_autocast_z0_gradscaler or getattr(wrapper, "torch_autocast_gradscaler", None)
+    return (scaler.scale(one) if scaler else one * getattr(wrapper, "loss_scale", 1)).detach()
 
 
 def _unsupported(engine: Any) -> str | None:
@@ -164,6 +157,7 @@ def _unsupported(engine: Any) -> str | None:
         "tensor parallelism": engine.mp_world_size > 1 or engine.autotp_size() > 1,
         "expert parallelism": engine.has_moe_layers,
         "optimizer offload to NVMe": getattr(engine.optimizer, "swap_optimizer", False),
+        "Apex's mixed precision": hasattr(type(engine), "amp_enabled") and engine.amp_enabled(),
         "DeepCompile": engine.is_deepcompile_enabled(),
         "its own Muon under ZeRO, which overwrites gradients with updates": is_zero
         and any(group.get("use_muon") for group in engine.basic_optimizer.param_groups),

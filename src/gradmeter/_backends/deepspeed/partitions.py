@@ -98,6 +98,9 @@ class Partitions:
     def gradient(self, slot: Slot) -> Tensor | None:
         return slot.parameter.grad
 
+    def complete(self, device: torch.device) -> None:
+        """Does what the wrapper's `step` would do first to make the gradients final."""
+
     def release(self) -> None:
         """Lets go of the step's gradients, which DeepSpeed frees as it updates."""
         self._chunks.clear()
@@ -144,8 +147,11 @@ class _Stage12(Partitions):
     def gradient(self, slot: Slot) -> Tensor | None:
         if not self.wrapper.cpu_offload:
             return self._from_chunks(slot, slot.group)
-        self.wrapper._wait_for_offload_copies()
         return _window(slot.master.grad, slot)
+
+    def complete(self, device: torch.device) -> None:
+        if self.wrapper.cpu_offload:  # Backward has only started the copies to the host.
+            torch.get_device_module(device).synchronize(device)
 
     def _slots(self) -> Iterator[Slot]:
         own = self.wrapper
@@ -168,12 +174,14 @@ class _Stage3(Partitions):
 
     def gradient(self, slot: Slot) -> Tensor | None:
         own = self.wrapper
-        if not self._chunks:  # Once a step: a parameter that backward did not reach has the last step's.
-            own._fill_missing_grad_partitions()
-            self._chunks[-1] = {}
         if own.offload_optimizer:
             return _window(slot.master.grad, slot)
         return self._from_chunks(slot, own.grad_position[own.get_param_id(slot.parameter)][0])
+
+    def complete(self, device: torch.device) -> None:
+        # A parameter that backward did not reach still has the last step's. Earlier versions step with that.
+        if hasattr(self.wrapper, "_fill_missing_grad_partitions"):
+            self.wrapper._fill_missing_grad_partitions()
 
     def _slots(self) -> Iterator[Slot]:
         own = self.wrapper

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from ..._layout import dtensor
-from ..._patches import wrapped
+from ..._patches import replaced, wrapped
 from . import logits
 from .logits import Logits
 from .tracker import local_values
@@ -50,11 +51,11 @@ class AttentionCalls(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is flex_operator:
             # This much can be traced, and adds nothing to the graph of a compiled `flex_attention`.
-            self._flex_call = args[0], args[1], args[3], args[4][-1], args[5]
+            self._flex_call = args[0], args[1], args[3], args[4][-1], args[5], *args[7:]
         if torch.compiler.is_compiling() or function is flex_operator or self._is_paused:
             return function(*args, **kwargs)
         self.finish_call()
-        if function is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
+        if function is F.multi_head_attention_forward:
             return self._look_inside(function, types, args, kwargs)
         result = function(*args, **kwargs)
         if function is F.scaled_dot_product_attention:
@@ -71,15 +72,19 @@ class AttentionCalls(TorchFunctionMode):
         """Measures a call of FlexAttention, now that it has left its graph."""
         if (call := self._flex_call) is not None:
             self._flex_call = None
-            self._report(lambda: logits.of_flex(_local(call[0]), _local(call[1]), *call[2:]))
+            self._report(partial(_flex, *call))
 
     def watching_transformers(self) -> AbstractContextManager[None]:
         """Its back ends other than `sdpa` and `eager` call kernels that torch does not see."""
         library = sys.modules.get("transformers.modeling_utils")
         back_ends = getattr(library, "ALL_ATTENTION_FUNCTIONS", None)
-        if not hasattr(back_ends, "get_interface"):
+        if back_ends is None:
             return nullcontext()
-        return wrapped(back_ends, "get_interface", self._get_back_end)
+        if hasattr(back_ends, "get_interface"):
+            return wrapped(back_ends, "get_interface", self._get_back_end)
+        # Earlier versions index the registry, which looks in this table of its own first.
+        watched = {name: self._get_back_end(back_ends.get, name) for name in back_ends}
+        return replaced(back_ends, "_local_mapping", watched)
 
     def _get_back_end(self, get: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
         back_end = get(name, *args, **kwargs)
@@ -91,7 +96,7 @@ class AttentionCalls(TorchFunctionMode):
         self, back_end: Callable[..., Any], is_eager: bool, module: nn.Module, *args: Any, **options: Any
     ) -> Any:
         # With sinks, an eager back end shifts the logits before its softmax.
-        if self._is_paused or (is_eager and options.get("s_aux") is None):
+        if torch.compiler.is_compiling() or self._is_paused or (is_eager and options.get("s_aux") is None):
             return back_end(module, *args, **options)
         given = dict(zip(("query", "key", "value", "attention_mask"), args)) | options
         if given.get("is_causal") is None:
@@ -108,7 +113,7 @@ class AttentionCalls(TorchFunctionMode):
         self._fused_heads = args[4]
         try:
             with self:
-                return torch.overrides.redispatch_function(function, types, args, kwargs)
+                return _redispatch(function, types, args, kwargs)
         finally:
             self._fused_heads = 1
 
@@ -118,6 +123,14 @@ class AttentionCalls(TorchFunctionMode):
             self._see(make)
         finally:
             self._is_paused = False
+
+
+def _redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the body of one of torch's Python functions, which would otherwise call the mode again."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)(*args, **kwargs)
 
 
 def _is_batched(args: Any) -> bool:
@@ -143,6 +156,25 @@ def _sdpa(
         attn_mask, is_causal = None, True
     mask = None if attn_mask is None else _local(attn_mask)
     return logits.of_sdpa(_local(query), _local(key), mask, is_causal, scale)
+
+
+def _flex(
+    query: Tensor,
+    key: Tensor,
+    score_mod: Any,
+    mask_mod: Any,
+    scale: float,
+    score_buffers: tuple[Any, ...] = (),
+    mask_buffers: tuple[Any, ...] = (),
+) -> Logits:
+    """Where the two functions have been traced, the tensors that they had captured come as arguments."""
+    return logits.of_flex(
+        _local(query),
+        _local(key),
+        lambda *indices: score_mod(*indices, *score_buffers),
+        lambda *indices: mask_mod(*indices, *mask_buffers),
+        scale,
+    )
 
 
 def _transformers(given: Mapping[str, Any]) -> Logits:
