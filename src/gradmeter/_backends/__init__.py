@@ -8,12 +8,14 @@ from torch import Tensor
 from .._layout.params import chunks_of
 from .base import Backend, Events, Request
 from .deepspeed import DeepSpeed
+from .megatron import Megatron
 from .optimizers import Optimizers
 
 __all__ = ["Backend", "Events", "Request", "backend_for", "make_backend", "refuse_bare"]
 
 BACKENDS: tuple[type[Backend], ...] = (
     DeepSpeed,
+    Megatron,
     Optimizers,  # It takes whatever is left.
 )
 

@@ -64,6 +64,8 @@ class Backend(ABC):
     has_scaler = False
     hides_workers: str | None = None
     """Its name in a sentence, if backward hooks don't see each worker's own gradient under it."""
+    backward_scale: Tensor | float = 1.0
+    """A factor that this step's backward passes carried, and that the stored gradients no longer do."""
     steps_in_backward = False
     """Whether trainers let it step within their last backward pass."""
 
@@ -83,6 +85,10 @@ class Backend(ABC):
     def handing_over_clip(cls, model: Any) -> AbstractContextManager[float | None]:
         """For trainers: turns its own clip off for the block, and gives the limit that it had."""
         return nullcontext()
+
+    def own_clip(self) -> float | None:
+        """The norm to which it clips the gradients after the meter has seen them, if it does."""
+        return None
 
     @abstractmethod
     def params(self) -> list[LocalParam]:

@@ -1,24 +1,33 @@
 """Turns what the plain functions are given into tensors and their shardings."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from . import dtensor, fsdp1, fsdp2
+from . import dtensor, fsdp1, fsdp2, megatron
 from .params import FSDP1_NEEDS_MODULE, find_params
 from .sharding import PLAIN, Sharding, make_sharding, sharding_of
 
 Parameters = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
 
-def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Sharding]]:
-    """Each parameter once, with its sharding. A flat parameter stays whole: its padding has no gradient."""
+class Found(NamedTuple):
+    """Each parameter once, with its sharding; and what Megatron's modules say of those within them."""
+
+    parameters: list[Tensor]
+    shardings: list[Sharding]
+    layout: megatron.Layout
+
+
+def find_parameters(given: Parameters) -> Found:
+    """A flat parameter stays whole: its padding has no gradient."""
     tensors = items = _items(given, "parameters")
     known: dict[int, Sharding] = {}
+    modules: list[nn.Module] = []
     if not all(issubclass(kind, Tensor) for kind in set(map(type, items))):
-        tensors = []
+        tensors, modules = [], [item for item in items if isinstance(item, nn.Module)]
         for item in items:
             tensors += _of_module(item, known) if isinstance(item, nn.Module) else [_tensor(item)]
     if resting := fsdp2.resting_parameters():
@@ -31,9 +40,13 @@ def find_parameters(given: Parameters) -> tuple[list[Tensor], list[Sharding]]:
             "Pass the parameters, or use gradmeter.get_total_norm for the norm of tensors."
         )
     try:  # Only a module tells how its flattened parameters are spread.
-        return tensors, [known[id(x)] if fsdp1.is_flattened(x) else sharding_of(x) for x in tensors]
+        shardings = [known[id(x)] if fsdp1.is_flattened(x) else sharding_of(x) for x in tensors]
     except KeyError:
         raise TypeError(FSDP1_NEEDS_MODULE) from None
+    layout = megatron.layout_of(modules, tensors)
+    if places := layout.places:
+        shardings = [places[id(x)].sharding(x) if id(x) in places else y for x, y in zip(tensors, shardings)]
+    return Found(tensors, shardings, layout)
 
 
 def find_tensors(given: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Sharding]]:

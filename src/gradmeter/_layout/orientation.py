@@ -10,6 +10,8 @@ Orientation = Literal["linear", "embedding", "convolution", "transposed convolut
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _INPUTS_FIRST = (nn.Embedding, nn.EmbeddingBag)
+# Known by name, so that neither Transformers nor Megatron-Core need be imported.
+_INPUTS_FIRST_BY_NAME = ("Conv1D", "VocabParallelEmbedding")
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -21,6 +23,5 @@ def orientation_of(param: LocalParam) -> Orientation:
         return "convolution"
     if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
         return "transposed convolution"
-    # Hugging Face's Conv1D is known by name, so that Transformers need not be imported.
-    is_conv1d = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
-    return "embedding" if is_conv1d or isinstance(module, _INPUTS_FIRST) else "linear"
+    is_named = any(kind.__name__ in _INPUTS_FIRST_BY_NAME for kind in type(module).__mro__)
+    return "embedding" if is_named or isinstance(module, _INPUTS_FIRST) else "linear"

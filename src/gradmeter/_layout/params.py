@@ -1,18 +1,18 @@
 """A model's parameters under their plain names, each with its layout."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import dtensor, fsdp1, fsdp2
+from . import dtensor, fsdp1, fsdp2, megatron
 from .axis import Axis
 from .gradients import gradient_of
 from .quantized import values_of
 from .region import ShardRegion
-from .sharding import Sharding, sharding_of
+from .sharding import Mark, Sharding, marks_of, sharding_of
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -46,6 +46,8 @@ class LocalParam:
     """For each `mark_sharded` that has moved `region`: the axis, this rank's offset, and the whole size."""
     marked_ranks: tuple[tuple[Axis, int], ...] = ()
     """For each group of `mark_sharded`, how many of its ranks have a parameter of this name."""
+    place: megatron.Place | None = None
+    """Where it lies, if it is within a module of Megatron's."""
 
     @classmethod
     def of(cls, name: str, module: nn.Module | None, attribute: str, parameter: Tensor) -> "LocalParam":
@@ -55,6 +57,15 @@ class LocalParam:
             raise ValueError(f"{name} has no shape yet. Run one forward pass through its lazy module first.")
         sharding = sharding_of(parameter)
         return cls(name, module, attribute, parameter, sharding, sharding.region(parameter.shape))
+
+    def placed(self, place: megatron.Place) -> "LocalParam":
+        name = self.name.removesuffix(self.attribute) + place.attribute
+        sharding, region = place.sharding(self.parameter), replace(self.region, flat=place.flat)
+        return replace(self, name=name, sharding=sharding, region=region, place=place)
+
+    def marks(self) -> tuple[Mark, ...]:
+        implied = self.place.implied_marks(self.parameter) if self.place else ()
+        return (*implied, *marks_of(self.parameter))
 
     def gradient(self) -> Tensor | None:
         """The gradient as torch holds it, which may be a DTensor."""
@@ -130,12 +141,28 @@ def find_params(model: Model) -> list[LocalParam]:
                 params.append(
                     LocalParam.of(prefix + attribute, module, attribute, resting.get(id(found), found))
                 )
-    return params
+    places = megatron.layout_of([chunk for _, chunk in chunks_of(model)]).places
+    return [x.placed(places[id(x.parameter)]) if id(x.parameter) in places else x for x in params]
 
 
-def named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """Each module with the prefix of its parameters' names. A wrapper has that of the module within."""
+def pipeline_of(model: Model) -> Axis | None:
+    """The ranks that hold the other stages, if the model itself knows them."""
+    return megatron.layout_of([chunk for _, chunk in chunks_of(model)]).pipeline
+
+
+def named_modules(module: nn.Module, prefix: str, first: int = 0) -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix of its parameters' names. A wrapper has that of the module within.
+
+    The members of a list are numbered from `first`.
+    """
     yield prefix, module
     for name, child in module.named_children():
-        wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _REPLICATING))
-        yield from named_modules(child, prefix if wrapped else f"{prefix}{name}.")
+        if name in _WRAPPED or (name == "module" and _wraps_a_module(module)):
+            yield from named_modules(child, prefix)
+        else:
+            own = f"{prefix}{first + int(name) if first else name}."
+            yield from named_modules(child, own, megatron.first_number(module, name, child))
+
+
+def _wraps_a_module(module: nn.Module) -> bool:
+    return isinstance(module, _REPLICATING) or megatron.is_wrapper(module)

@@ -7,7 +7,7 @@ from typing import Any
 from .._backends import Request, make_backend
 from .._collectives import distinct, failing_together, note_own_gpu
 from .._layout.axis import Group, as_axis, whole_job
-from .._layout.params import Model, chunks_of
+from .._layout.params import Model, chunks_of, pipeline_of
 from ..clip._policy import Limit, Policy
 from ..log import Folder
 from ..log._dispatcher import Log, as_sinks
@@ -40,13 +40,14 @@ def attach(
     Args:
         model: A module; or a list or a `{prefix: module}` dict of this rank's pipeline chunks; or a
             DeepSpeed engine, which needs no `optimizer`, and is measured inside `engine.step()`.
-        optimizer: An optimizer, a wrapper of one, or a list. There is one norm over all of them.
+        optimizer: An optimizer, a wrapper of one, or a list; or Megatron-Core's. There is one norm over all.
         clip: A largest norm, a policy of `gradmeter.clip`, or a list of policies over separate parameters.
         skip: A rule of `gradmeter.skip`.
         track: Trackers of `gradmeter.track`, or `"auto"` for those that apply. In a list, `"auto"` adds the
             kinds that the list lacks.
         log: A run folder, a sink of `gradmeter.log`, a callable `(step, dict)`, or a list of these.
-        pipeline: The process group or 1-D mesh whose ranks hold different stages.
+        pipeline: The process group or 1-D mesh whose ranks hold different stages. Megatron-Core's own is
+            found without it.
         scaler: The `GradScaler`, if the loss is scaled.
         group: The ranks that train this model; all by default. The first of them writes the log.
         reduce: Recorded keys to merge over calls and ranks, each by `"mean"`, `"sum"`, `"max"` or `"min"`.
@@ -57,7 +58,7 @@ def attach(
     world = whole_job() if group is None else as_axis(group, "group")
     with failing_together(world):
         note_own_gpu(parameter for _, chunk in chunks_of(model) for parameter in chunk.parameters())
-        stages = None if pipeline is None else as_axis(pipeline, "pipeline")
+        stages = pipeline_of(model) if pipeline is None else as_axis(pipeline, "pipeline")
         if stages and not stages.rank_set <= world.rank_set:
             raise ValueError("pipeline has ranks that are not in group")
         options = Options.of(clip, skip, track, reduce, step)

@@ -102,6 +102,7 @@ class Runner:
 
         norms, (has_gradient, is_optimized, is_trained) = squares.value.sqrt(), flags.value > 0
         norm, (recorded, is_recorded) = combine(norms, 2), records.read()
+        step.norm = norm
         values, given = (
             torch.stack([norm, *recorded]),
             torch.nn.functional.pad(is_recorded, (1, 0), value=True),

@@ -12,7 +12,7 @@ from .._collectives import sum_over, table_device
 from .._kernels import TensorBatch, constant
 from .._layout import dtensor
 from .._layout.arguments import Parameters, find_parameters, find_tensors
-from .._layout.axis import Group, as_axis
+from .._layout.axis import Axis, Group, as_axis
 from .._layout.foreign import refuse_unknown_shards
 from .._layout.gradients import GradientShards, gradient_of
 from .._layout.sharding import Sharding
@@ -33,38 +33,45 @@ class Given:
         tensors: list[Tensor | None],
         parameters: list[Tensor],
         shardings: list[Sharding],
-        pipeline: Group | None,
+        pipeline: Axis | None,
         are_gradients: bool,
     ) -> None:
         self._tensors, self._parameters, self._shardings = tensors, parameters, shardings
-        self._pipeline = None if pipeline is None else as_axis(pipeline, "pipeline")
-        self._are_gradients = are_gradients
+        self._pipeline, self._are_gradients = pipeline, are_gradients
         self._device = self._result_device()
         self._measured: TensorBatch | None = None
 
     @classmethod
     def gradients(cls, given: Parameters, pipeline: Group | None = None, to_clip: bool = False) -> "Given":
-        parameters, shardings = find_parameters(given)
-        _warn_if_empty(parameters, given, pipeline)
+        parameters, shardings, layout = find_parameters(given)
+        stages = layout.pipeline if pipeline is None else as_axis(pipeline, "pipeline")
+        _warn_if_empty(parameters, given, stages)
         gradients = [parameter.grad for parameter in parameters]
         if type(None) in set(map(type, gradients)):
             refuse_bare(parameters)
             gradients = list(map(gradient_of, parameters))
             # A stage can't know about the others without waiting for them.
-            if to_clip and pipeline is None and all(gradient is None for gradient in gradients):
+            if to_clip and stages is None and all(gradient is None for gradient in gradients):
                 warn(
                     "No parameter has a gradient, so the norm is 0 and nothing is clipped. Clip after "
                     "backward() and before zero_grad()."
                 )
-        found = cls(gradients, parameters, shardings, pipeline, are_gradients=True)
-        refuse_unknown_shards(parameters, found._pipeline)
-        return found
+        unplaced = parameters
+        if places := layout.places:
+            unplaced = [parameter for parameter in parameters if id(parameter) not in places]
+            gradients = [
+                places[id(parameter)].cut(own) if own is not None and id(parameter) in places else own
+                for parameter, own in zip(parameters, gradients)
+            ]
+        refuse_unknown_shards(unplaced, stages)
+        return cls(gradients, parameters, shardings, stages, are_gradients=True)
 
     @classmethod
     def tensors(cls, given: Tensor | Iterable[Tensor], pipeline: Group | None) -> "Given":
         tensors, shardings = find_tensors(given)
-        _warn_if_empty(tensors, given, pipeline)
-        return cls(list(tensors), tensors, shardings, pipeline, are_gradients=False)
+        stages = None if pipeline is None else as_axis(pipeline, "pipeline")
+        _warn_if_empty(tensors, given, stages)
+        return cls(list(tensors), tensors, shardings, stages, are_gradients=False)
 
     def norm(self, p: float) -> tuple[Tensor, Tensor]:
         """In float64, and as it is to be returned."""
@@ -101,7 +108,7 @@ def _local(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else dtensor.local(tensor) for tensor in tensors]
 
 
-def _warn_if_empty(found: list[Tensor], given: object, pipeline: Group | None) -> None:
+def _warn_if_empty(found: list[Tensor], given: object, pipeline: Axis | None) -> None:
     is_empty_stage = pipeline is not None and isinstance(given, Sized | torch.nn.Module)
     if not found and not is_empty_stage:
         warn(

@@ -7,7 +7,6 @@ from .._collectives import distinct, failing_together, gather
 from .._layout.axis import Axis
 from .._layout.orientation import orientation_of
 from .._layout.params import NAME_CLASH, LocalParam
-from .._layout.sharding import marks_of
 from .table import Parameter, ParamTable
 
 
@@ -63,7 +62,7 @@ def _require_distinct_stages(params: list[LocalParam], pipeline: Axis) -> None:
 
 def _follow_marks(params: list[LocalParam]) -> None:
     """Moves marked shards to their regions of the whole, and gives marked replicas one name."""
-    marks = [(mark, param) for param in params for mark in marks_of(param.parameter)]
+    marks = [(mark, param) for param in params for mark in param.marks()]
     by_axis: dict[Axis, list[tuple[int | None, LocalParam]]] = {}
     for mark, param in sorted(marks, key=lambda pair: pair[0].serial):
         by_axis.setdefault(mark.axis, []).append((mark.dim, param))

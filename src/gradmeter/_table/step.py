@@ -96,6 +96,8 @@ class Step:
             self.is_trained = _truths(thawed) | self.has_gradient
         self._presence = np.maximum(self.has_gradient, self.is_trained * _WITHOUT_GRADIENT)
         self.readings = Readings()
+        self.norm: Tensor | None = None
+        """The whole raw norm, once it has been merged."""
 
     def reducer(self, selection: Selection, all_reduces: AllReduces) -> Reducer:
         return Reducer(selection.counts, all_reduces, self._presence[selection.host_index])

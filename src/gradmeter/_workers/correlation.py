@@ -42,8 +42,8 @@ def gradient_correlation(
     world = whole_job() if group is None else as_axis(group, "group")
     with failing_together(world):
         found = find_parameters(parameters)
-        note_own_gpu(found[0])
-        gradients = _own_gradients(*found)
+        note_own_gpu(found.parameters)
+        gradients = _own_gradients(found.parameters, found.shardings)
         if world.size == 1:
             raise ValueError(
                 "gradient_correlation compares workers, so it needs a group of two or more ranks"
@@ -60,7 +60,7 @@ def gradient_correlation(
     for chunk in _chunks(gradients, device):
         total = total + sum_over([chunk.sub_(mean).mul_(unit)], world)[0].square_().sum()
     (count,) = sum_over([(~is_constant).double()], world)
-    return mean_over_pairs(total, count).to(result_dtype(found[0]))
+    return mean_over_pairs(total, count).to(result_dtype(found.parameters))
 
 
 def _own_gradients(parameters: list[Tensor], shardings: list) -> list[Tensor]:

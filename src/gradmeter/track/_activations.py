@@ -68,7 +68,7 @@ class Activations(ForwardTracker):
                 return
             raise ValueError(f"{self!r} is left with no module. Name those to measure with match=.")
         table = setup._selection.table
-        self._parallel = TensorParallel(setup)
+        self._parallel, self._backend = TensorParallel(setup), setup._backend
         self._stage, self._stages = (table.pipeline.index, table.pipeline.size) if table.pipeline else (0, 1)
         self._is_replicated = self._zeros(len(self._names)) == 0
         for key in ("act/rms", "act/max_abs", "act_grad/rms", "act_grad/max_abs"):
@@ -149,6 +149,7 @@ class Activations(ForwardTracker):
         (outputs, sizes), (gradients, gradient_sizes) = self._outputs.totals(), self._gradients.totals()
         scales = step._step.scales
         scale = self._callers.divisor * (1.0 if scales is None else scales.amax())
+        scale = scale * self._backend.backward_scale
         gradients[0] /= scale**2
         self._sums = step.reduce.sum(torch.stack([outputs, gradients]), over="ranks")
         self._largest = step.reduce.max(torch.stack([sizes, gradient_sizes / scale]), over="ranks")

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._format.keys import Globs
 from .._kernels import move, upload
 from .._layout.params import LocalParam, holder_of_state
+from .._norms import clip_factor
 from .._plugins.views import GradientsView, StepView
 from .._warnings import warn
 from ._sources import decoupled_decay
@@ -41,6 +42,7 @@ class Adam(Tracker):
 
     def setup(self, setup: TrackerSetup) -> None:
         self._device, self._has_warned = setup.device, self._is_automatic
+        self._backend = setup._backend
         setup.declare("adam/under_eps", reduction="max")
         setup.declare("adam/rms", reduction="max")
 
@@ -49,10 +51,14 @@ class Adam(Tracker):
         gradients, weights = step.grads, step.weights
         moments = step._step.optimizer_state(_MOMENT, step._selection)
         self._squares = torch.zeros(len(moments), dtype=torch.float64, device=self._device)
+        limit, norm = self._backend.own_clip(), step._step.norm
+        factor = None if limit is None or norm is None else clip_factor(norm, limit)
         for position, own in _settings(step):
             debias = 1 - own.beta2 ** (own.steps + 1)
             flat = gradients[position], weights[position] if own.coupled_decay else None, moments[position]
             for gradient, weight, moment in _blocks(*flat):
+                if factor is not None:
+                    gradient = gradient * _beside(factor, gradient)
                 square = (
                     (gradient if weight is None else gradient + own.coupled_decay * weight).abs().square_()
                 )

@@ -25,7 +25,7 @@ from ._views import ReportView, TrackerSetup
 _MOST_HEADS = 256
 """Ranks learn of each other's heads only from a table, whose size they must know beforehand."""
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)$")
-_NEVER_ATTENDS = re.compile(r"Norm|Linear|Conv\dD|Embedding$|Activation$")
+_NEVER_ATTENDS = re.compile(r"Norm|Linear|Conv\dD|Embedding$|Activation$|ScaleMaskSoftmax$")
 
 
 class _Running(threading.local):

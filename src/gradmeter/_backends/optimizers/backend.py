@@ -55,7 +55,7 @@ class Optimizers(Backend):
             ]
             outside = ((name, found) for name, found in zip(names, group["params"]) if id(found) not in known)
             params += [LocalParam.of(name, None, "", found) for name, found in outside]
-        refuse_unknown_shards([param.parameter for param in params], self._request.pipeline)
+        refuse_unknown_shards([x.parameter for x in params if not x.place], self._request.pipeline)
         return params
 
     def groups(self, table: ParamTable) -> list[OptimizerGroup | None] | None:

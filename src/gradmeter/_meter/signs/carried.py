@@ -11,6 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from ..._kernels import move
 from ..._layout import dtensor, fsdp2
+from ..._layout.gradients import gradient_of
 from ..._table import OptimizerGroup, ParamTable
 
 _LARGEST_SAMPLE = 4096
@@ -34,7 +35,9 @@ class CarriedGradients:
         self._may_be_carried, self._is_carried = True, None
         if self._hooks is None:
             held = (param.parameter for param, group in zip(self._table.params, groups) if param and group)
-            usable = [own for own in held if own.requires_grad and own.grad is not None and own.is_leaf]
+            usable = [
+                own for own in held if own.requires_grad and gradient_of(own) is not None and own.is_leaf
+            ]
             self._hooks = ExitStack()
             if usable:
                 self._watch(usable[-1], self._hooks)
@@ -69,7 +72,7 @@ def _see(watcher: "weakref.ref[CarriedGradients]", watched: "weakref.ref[Tensor]
     own, parameter = watcher(), watched()
     if own is None or parameter is None or not own._may_be_carried:
         return
-    shard = None if parameter.grad is None else dtensor.local(parameter.grad)
+    shard = None if (gradient := gradient_of(parameter)) is None else dtensor.local(gradient)
     if shard is None or shard.layout is not torch.strided or not shard.is_contiguous():
         own.note_zeroed()
         return

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ..._layout import megatron
 from .._views import TrackerSetup
 
 _HEAD = re.compile(r"head|output|classifier|logits|predictions|^fc$")
@@ -41,10 +42,11 @@ def outline(setup: TrackerSetup) -> list[Outline]:
             module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
         )
         is_composite = is_called and any(True for _ in module.children())
+        is_linear = isinstance(module, nn.Linear) or "ColumnParallelLinear" in megatron.kinds_of(module)
         # A tied head has no parameter under its own name, and FSDP1 takes parameters off their modules.
-        is_weighted = is_called and (name in weighted or any(True for _ in module.parameters()))
+        is_weighted = is_called and (is_linear or name in weighted or any(True for _ in module.parameters()))
         kind = type(module).__name__.removeprefix("FSDP")
-        own.append(Outline(name, kind, is_composite, isinstance(module, nn.Linear), is_weighted))
+        own.append(Outline(name, kind, is_composite, is_linear, is_weighted))
     everyone = (Outline(*json.loads(text)) for text in setup.all_names(map(json.dumps, own)))
     return list({module.name: module for module in everyone if module.name}.values())
 
