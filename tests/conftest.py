@@ -12,7 +12,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support", "tests.layouts", "tests.oracles")
+pytest.register_assert_rewrite("tests.support", "tests.layouts", "tests.oracles", "tests.run.support")
 
 
 @pytest.fixture(autouse=True)

@@ -66,6 +66,8 @@ class Backend(ABC):
     """Its name in a sentence, if backward hooks don't see each worker's own gradient under it."""
     backward_scale: Tensor | float = 1.0
     """A factor that this step's backward passes carried, and that the stored gradients no longer do."""
+    must_stay_compiled = False
+    """Whether `track="auto"` is to leave out the trackers whose steps would run eagerly."""
     steps_in_backward = False
     """Whether trainers let it step within their last backward pass."""
 

@@ -32,10 +32,17 @@ class FailOn(str, Enum):
     warning = "warning"
 
 
+class Track(str, Enum):
+    """What `run --track` takes."""
+
+    auto = "auto"
+    none = "none"
+
+
 _MOST_FINDINGS = 40
 
 app = typer.Typer(
-    help="Explain a training run, from the folder that gradmeter.attach wrote or from another tool's log.",
+    help="Measure a training run, or explain one from its run folder or from another tool's log.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -82,6 +89,28 @@ def diagnose(
         terminal.print_diagnosis(recording, diagnosis, _MOST_FINDINGS, notes)
     if fail_on and any(found["severity"] in ("failure", fail_on.value) for found in diagnosis.findings()):
         raise typer.Exit(1)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="-- COMMAND...", help="Such as python train.py, torchrun or accelerate launch."
+        ),
+    ],
+    log: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run folder to write.  [default: runs/DATE-TIME]")
+    ] = None,
+    track: Annotated[Track, typer.Option(help="What to measure besides norms, loss and rate.")] = Track.auto,
+) -> None:
+    """Run a training command as it is, measure it, and print the findings at the end.
+
+    It exits with the command's status.
+    """
+    from .run import run
+
+    run(command, log, track is Track.auto, _MOST_FINDINGS)
 
 
 @app.command()

@@ -48,6 +48,12 @@ class Managed(NamedTuple):
         return getattr(self.param, "mesh_info", self.group.mesh_info).mesh
 
     @property
+    def share_of_mean(self) -> float:
+        """The mean of the workers' gradients, over what they are reduced to: 1 unless a factor is set."""
+        factor = getattr(self.group, "gradient_divide_factor", None)
+        return 1.0 if factor is None else float(factor) / self.workers.size()
+
+    @property
     def gathered_spec(self) -> Any:
         """How the gathered parameter is still spread, under tensor parallelism; else None."""
         return getattr(self.param, "_unsharded_dtensor_spec", None) or getattr(self.param, "_tp_spec", None)

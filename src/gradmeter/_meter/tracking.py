@@ -15,6 +15,8 @@ from .._plugins.views import GradientsView, Totals
 from .._reduce import AllReduces
 from .._table import Gradients, OptimizerGroup, ParamTable, Step
 from ..track._auto import AUTO, automatic
+from ..track._correlation import Correlation
+from ..track._forward.tracker import ForwardTracker
 from ..track._tracker import Tracker
 from ..track._views import ReportView, TrackerSetup, UpdateView
 
@@ -66,6 +68,13 @@ class Tracking:
         self._old_weights, self._has_early_weights = {}, False
         for running in self._running:
             running.tracker.before_forward(number)
+
+    def miss_passes(self) -> None:
+        """The coming step's forward and backward passes have already run, with no hooks in place."""
+        for tracker, _, _ in self._due:
+            if isinstance(tracker, ForwardTracker):
+                tracker.close()
+        self._due = [own for own in self._due if not isinstance(own.tracker, ForwardTracker | Correlation)]
 
     def wants_weights(self) -> bool:
         return any(running.setup._keeps_weights for running in self._due)

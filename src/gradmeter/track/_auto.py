@@ -10,6 +10,7 @@ from ._adam import Adam
 from ._attention import Attention
 from ._correlation import Correlation
 from ._drift import Drift
+from ._forward.tracker import ForwardTracker
 from ._matrix_norms import MatrixNorms
 from ._replayed import is_replayed, needs_hooks
 from ._router import Router
@@ -44,6 +45,8 @@ def automatic(setup: TrackerSetup) -> list[Tracker]:
         chosen.append(Correlation(_OFTEN))
     if is_replayed(setup.model):
         chosen = [tracker for tracker in chosen if not needs_hooks(tracker)]
+    if setup._backend.must_stay_compiled:
+        chosen = [tracker for tracker in chosen if not isinstance(tracker, ForwardTracker)]
     for tracker in chosen:
         tracker._is_automatic = True
     return chosen

@@ -29,6 +29,8 @@ class DeepSpeed(Backend):
 
     hides_workers = "a DeepSpeed engine"
     steps_in_backward = True
+    STEP = "_take_model_step"
+    """`step()` calls this at accumulation boundaries alone, with gradients reduced and not clipped."""
 
     @classmethod
     def accepts(cls, model: Any, optimizer: Any) -> bool:
@@ -111,8 +113,7 @@ class DeepSpeed(Backend):
             if self._request.changes_gradients:
                 stack.enter_context(sole_control([self._engine], "engine"))
             stack.enter_context(watching_zero_grad([self._engine, self._engine.optimizer], events))
-            # `step()` calls this at accumulation boundaries alone, with gradients reduced and not clipped.
-            stack.enter_context(wrapped(self._engine, "_take_model_step", partial(self._step, events)))
+            stack.enter_context(wrapped(self._engine, self.STEP, partial(self._step, events)))
             yield
 
     def _step(self, events: Events, take_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -73,8 +73,7 @@ class Optimizers(Backend):
         return self._groups
 
     def loss_scales(self, table: ParamTable, groups: list[OptimizerGroup | None]) -> Tensor | None:
-        handed = self._hooks.handed_to_scaler
-        found = [loss_scale.carried_by(own, handed.get(own, own), self._scaler) for own in self._optimizers]
+        found = list(map(self._carried_by, self._optimizers))
         if self._scaler is None and all(scale is None for scale in found):
             return None
         one = torch.ones((), device=table.device)
@@ -113,6 +112,10 @@ class Optimizers(Backend):
                 if isinstance(root, DistributedDataParallel) and self._request.world.size > 1:
                     stack.enter_context(refusing_uneven_inputs(root))
             yield
+
+    def _carried_by(self, optimizer: Any) -> Tensor | None:
+        handed = self._hooks.handed_to_scaler.get(optimizer, optimizer)
+        return loss_scale.carried_by(optimizer, handed, self._scaler)
 
     def _param_groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]

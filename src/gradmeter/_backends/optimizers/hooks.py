@@ -116,7 +116,7 @@ class StepHooks:
         if closure is None:
             self._gradients_are_complete(call, had_closure=False)
             return args, kwargs
-        if not (self._is_in_wrapper or is_torchs(optimizer) or _is_lightnings(closure)):
+        if not self._is_in_wrapper and may_move_weights_first(optimizer, closure):
             self._before_unknown_work([optimizer])
         watched = partial(self._evaluate, call, closure)
         if "closure" in kwargs:
@@ -241,7 +241,7 @@ def _hooked_steps(optimizer: Any) -> int:
     return sum(hasattr(step, "hooked") for step in steps)
 
 
-def _is_lightnings(closure: Any) -> bool:
+def may_move_weights_first(optimizer: Any, closure: Any) -> bool:
     """Lightning's closure is the whole training step, which an optimizer has to run before all else."""
     module = getattr(getattr(closure, "func", closure), "__module__", None) or ""
-    return module.startswith(("lightning.", "pytorch_lightning."))
+    return not (is_torchs(optimizer) or module.startswith(("lightning.", "pytorch_lightning.")))

@@ -13,6 +13,12 @@ def checked(scaler: Any) -> GradScaler | None:
     return scaler if scaler is not None and scaler.is_enabled() else None
 
 
+def current(scaler: GradScaler) -> Tensor:
+    """Once it has scaled a loss. Unlike `get_scale`, this does not wait for the device."""
+    assert scaler._scale is not None
+    return scaler._scale.reshape(())
+
+
 def carried_by(optimizer: Optimizer, handed: Any, scaler: GradScaler | None) -> Tensor | None:
     """The factor by which the optimizer's gradients are too large right now, if any.
 

@@ -1,0 +1,67 @@
+"""`gradmeter run`: starts the command, and explains what it trained. All that it prints goes to stderr."""
+
+import contextlib
+import errno
+import os
+import shlex
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from .._format.files import local_path
+from .._format.writer import reporting_unwritable
+from .._run.launch import exit_like, run_command
+from .._run.settings import Settings, say
+
+_NO_STEP = (
+    "saw no optimizer step, so there is no run to explain. It attaches in Python processes that step a torch "
+    "optimizer, and reaches them through PYTHONPATH: not those started with -I, -E or -S, nor those in a "
+    "container or on another host."
+)
+
+
+def run(command: list[str], log: str | None, tracks: bool, most_findings: int) -> NoReturn:
+    folder = _usable_folder(time.strftime("runs/%Y%m%d-%H%M%S") if log is None else log)
+    with tempfile.TemporaryDirectory(prefix="gradmeter-") as mailbox:
+        settings = Settings(str(folder.absolute()), tracks, mailbox)
+        try:
+            status = run_command(command, settings)
+        except OSError as error:  # With a shell's exit statuses.
+            say(f"can't run {command[0]}: {error.strerror}")
+            sys.exit(127 if error.errno == errno.ENOENT else 126)
+        written = [folder / path.relative_to(settings.folder) for path in settings.taken_folders()]
+        if not (written or settings.is_explained() or status):
+            say(_NO_STEP)
+    with contextlib.suppress(KeyboardInterrupt, BrokenPipeError), contextlib.redirect_stdout(sys.stderr):
+        for path in written:
+            _explain(path, most_findings)
+    exit_like(status)
+
+
+def _usable_folder(log: str) -> Path:
+    """It is checked before the command starts, and made only if something trains."""
+    if not log:
+        raise ValueError("--log is empty")
+    folder = local_path(log)
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    with reporting_unwritable(folder), tempfile.TemporaryFile(dir=nearest):
+        return folder
+
+
+def _explain(folder: Path, most_findings: int) -> None:
+    from ..analysis._diagnose import examine
+    from ..analysis._recording import open_run
+    from . import terminal
+
+    try:
+        recording = open_run(folder)
+        diagnosis = examine(recording)
+    except Exception as error:  # Whatever it is, the command's status has to come through.
+        say(f"can't explain {folder}: {error}")
+        return
+    terminal.say("")
+    terminal.say(f"gradmeter measured {folder}")
+    terminal.print_diagnosis(recording, diagnosis, most_findings)
+    terminal.say(f"For plots: gradmeter report {shlex.quote(str(folder))}")

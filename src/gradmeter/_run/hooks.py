@@ -1,0 +1,177 @@
+"""The calls into torch by which a training loop gives itself away: backward, zero, scale, clip and step."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from .._backends.optimizers import callers
+from .._backends.optimizers.hooks import may_move_weights_first
+from .._backends.optimizers.wrappers import parameters_of, unwrap
+from .._layout import passes
+from .._layout.axis import whole_job
+from .._meter import Meter
+from .._norms.eager import Given
+from . import engines, optimizers
+from .losses import loss_of, note_scaled
+from .patching import Call, outermost, patch, watched
+from .session import Session
+
+
+def install(when_imported: Callable[[str, Callable[[Any], None]], None]) -> Callable[[Any], None]:
+    """Called as the process makes its first optimizer. Returns what to call with each."""
+    patch(torch.autograd, "backward", _backward)
+    patch(Optimizer, "zero_grad", _zero_grad)
+    patch(nn.Module, "zero_grad", _zero_grad, may_be_compiled=True)
+    # `clip_grad_norm_` ends in the first of these, and the second is its public name.
+    for name in ("_clip_grads_with_norm_", "clip_grad_value_"):
+        patch(clip_grad, name, _clip, may_be_compiled=True)
+    patch(nn.utils, "clip_grads_with_norm_", _clip, may_be_compiled=True)
+    patch(FullyShardedDataParallel, "clip_grad_norm_", _clip_in_fsdp1)
+    for name in ("scale_", "clamp_"):
+        patch(Given, name, _clip_in_gradmeter)
+    for scaler in (ShardedGradScaler, GradScaler):
+        patch(scaler, "scale", _scale)
+        patch(scaler, "unscale_", _unscale)
+    patch(GradScaler, "step", _step_through_scaler)
+    patch(Join, "__enter__", _join)
+    patch(Meter, "__init__", _own_meter)
+    for module, patch_it in engines.PATCHES.items():
+        when_imported(module, partial(engines.patch_or_say, patch_it))
+    return _note_optimizer
+
+
+@torch.compiler.disable
+def _note_optimizer(optimizer: Any) -> None:
+    optimizers.register(optimizer)
+    patch(type(optimizer), "step", _step)
+
+
+@outermost
+def _backward(session: Session, call: Call) -> Iterator[None]:
+    session.before_backward()
+    with session.inside():
+        yield
+    given = call.argument(0, "tensors"), call.argument(1, "grad_tensors"), call.argument(5, "inputs")
+    session.after_backward(loss_of(*given, session.scalers.note_backward()))
+
+
+@outermost
+def _zero_grad(session: Session, call: Call) -> Iterator[None]:
+    owner = call.args[0]
+    session.before_zeroing(
+        owner, owner.parameters if isinstance(owner, nn.Module) else partial(parameters_of, owner)
+    )
+    with session.inside():
+        yield
+
+
+@outermost
+def _clip(session: Session, call: Call) -> Iterator[None]:
+    given = call.argument(0, "parameters")
+    if isinstance(given, Iterator):
+        call.replace(0, "parameters", given := list(given))
+    if not _only_looks(call.argument(1, "max_norm")):
+        session.before_clip([given] if isinstance(given, Tensor) else given)
+    yield
+
+
+@outermost
+def _clip_in_fsdp1(session: Session, call: Call) -> Iterator[None]:
+    session.before_clip(list(call.args[0].parameters()))
+    yield
+
+
+@outermost
+def _clip_in_gradmeter(session: Session, call: Call) -> Iterator[None]:
+    session.before_clip(call.args[0]._parameters)
+    yield
+
+
+def _only_looks(limit: Any) -> bool:
+    """Scripts take the norm by clipping to infinity, some on one rank alone, where a meter would hang."""
+    return not isinstance(limit, Tensor) and limit == math.inf and whole_job().size > 1
+
+
+@outermost
+def _scale(session: Session, call: Call) -> Iterator[None]:
+    yield
+    session.scalers.note_scaled(call.args[0])
+    note_scaled(call.argument(1, "outputs"), call.result)
+
+
+@outermost
+def _unscale(session: Session, call: Call) -> Iterator[None]:
+    session.scalers.note_handed(call.args[0], call.argument(1, "optimizer"))
+    with session.unscaling():
+        yield
+
+
+@outermost
+def _step_through_scaler(session: Session, call: Call) -> Iterator[None]:
+    handed, steps = call.argument(1, "optimizer"), session.steps
+    session.scalers.note_handed(call.args[0], handed)
+    yield
+    # On an overflow the scaler does not call an unfused optimizer at all. That is a step all the same.
+    if call.args[0].is_enabled() and session.steps == steps:
+        for optimizer in unwrap(handed).optimizers:
+            if not callers.is_making_state(optimizer):
+                session.before_step(optimizer)
+                session.after_step(optimizer)
+
+
+def _step(session: Session, call: Call) -> Iterator[None]:
+    optimizer = call.args[0]
+    if passes.is_in_backward():
+        session.explain(
+            f"can't attach to {type(optimizer).__name__}: it steps inside backward, so there is no moment at "
+            "which all gradients exist. The command runs on."
+        )
+        return
+    if not (session.is_listening and optimizers.is_innermost(optimizer)) or callers.is_making_state(
+        optimizer
+    ):
+        return
+    if callable(closure := call.argument(1, "closure")):
+        if may_move_weights_first(optimizer, closure):
+            session.keep_weights(optimizer)
+        call.replace(1, "closure", watched(closure, partial(_evaluate, optimizer)))
+    else:
+        session.before_step(optimizer)
+    with session.inside():
+        yield
+    session.after_step(optimizer)
+
+
+def _evaluate(optimizer: Any, session: Session, call: Call) -> Iterator[None]:
+    """The last evaluation of a closure makes the gradients that count. But L-BFGS goes on to other points."""
+    if isinstance(optimizer, torch.optim.LBFGS) and session.is_measured(optimizer):
+        return
+    with session.outside():
+        yield
+    session.before_step(optimizer)
+
+
+@outermost
+def _join(session: Session, call: Call) -> Iterator[None]:
+    if whole_job().size > 1:
+        session.stop(
+            "can't measure under join(): a rank that has run out of data would miss gradmeter's all-reduce. "
+            "The command runs on."
+        )
+    yield
+
+
+def _own_meter(session: Session, call: Call) -> Iterator[None]:
+    session.stop(f"{sys.argv[0]} attaches a meter of its own, so gradmeter run leaves it alone.")
+    yield

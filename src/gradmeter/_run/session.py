@@ -1,0 +1,253 @@
+"""Follows a training loop by its calls, and works out which optimizers step together and when to measure.
+
+A meter is attached when the gradients are first about to be clipped or used. By then the model is loaded and
+parallelised. If several optimizers have gradients then, nothing shows yet whether they will step together,
+as Muon and AdamW do, or take turns, as in a GAN. So both are tried, and the next backward pass decides.
+"""
+
+import atexit
+import gc
+import multiprocessing.util
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from .._backends.optimizers.wrappers import parameters_of
+from .._kernels.uploads import is_capturing
+from .._patches import replace_for_good
+from . import optimizers, training
+from .losses import Losses
+from .scalers import Scalers
+from .settings import Settings, say
+from .training import Training
+
+MOST_METERS = 64
+_MOST_TRIED_APART = 4
+_MOST_WRONG_GUESSES = 3
+"""For an optimizer whose gradients are clipped and which does not step, until it does."""
+
+_threads = threading.local()
+
+
+def current() -> "Session":
+    """A forked process starts afresh: the meters that it has copied have lost their threads."""
+    if getattr(_threads, "process", None) != os.getpid():
+        _threads.process, _threads.session = os.getpid(), Session(Settings.inherited())
+    session: Session = _threads.session
+    return session
+
+
+class Session:
+    """One thread's training loops."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.losses, self.scalers = settings, Losses(), Scalers()
+        self.steps = 0
+        self._depth, self._is_stopped = 0, False
+        self._opened: list[tuple[weakref.ref[Training], Callable[[], object]]] = []
+        """Each with what closes its files. A training lives as long as its optimizers."""
+        self._guesses: list[Training] = []
+        self._clipped: set[int] = set()
+        """The ids of the parameters that have been clipped since the last backward pass."""
+        self._refusals: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._wrong_guesses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those that have stepped."""
+        self._meters_made = 0
+
+    @property
+    def is_listening(self) -> bool:
+        return not (self._depth or self._is_stopped)
+
+    @contextmanager
+    def inside(self, levels: int = 1) -> Iterator[None]:
+        """A block whose calls are a library's own business."""
+        self._depth += levels
+        try:
+            yield
+        finally:
+            self._depth -= levels
+
+    def outside(self) -> Any:
+        """A block within `inside` that is the script's again."""
+        return self.inside(-1)
+
+    def before_backward(self) -> None:
+        self._settle()
+        self._clipped = set()
+        for own in self._trainings():
+            own.interrupt()
+
+    def after_backward(self, loss: Tensor | None) -> None:
+        self.losses.add(loss)
+        for own in self._trainings():
+            own.changes.start()
+
+    def before_zeroing(self, owner: object, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        self.losses.note_zeroed(owner, parameters)
+        for own in self._trainings():
+            # The script has seen the norm and dropped the step. Such a step is the one to know about.
+            if (
+                own.has_stepped
+                and own.measured_at == self.steps
+                and own.holds_any(set(map(id, parameters())))
+            ):
+                own.finish()
+
+    @contextmanager
+    def unscaling(self) -> Iterator[None]:
+        for own in (trainings := self._trainings()):
+            own.changes.pause()
+        with self.inside():
+            yield
+        for own in trainings:
+            own.changes.start()
+
+    def before_clip(self, parameters: Iterable[Tensor]) -> None:
+        ids = set(map(id, parameters))
+        if self._about_to_be_clipped(ids):
+            self._forget_the_dead()
+            self._attach(self._about_to_be_clipped(ids))
+        self._measure(own for own in self._trainings() if own.holds_any(ids))
+        self._clipped |= ids
+
+    def keep_weights(self, optimizer: Any) -> None:
+        for own in self._trainings_of(optimizer):
+            own.meter.keep_weights()
+
+    def before_step(self, optimizer: Any) -> None:
+        if self._is_stopped:
+            return
+        name = type(optimizer).__name__
+        if any(own.is_waiting_after(optimizer) for own in self._trainings_of(optimizer)):
+            self.before_backward()  # A new round, whose gradients were made in another way.
+        if not self._trainings_of(optimizer) and optimizer not in self._refusals:
+            if optimizers.holds_any(optimizer, self._clipped):
+                self._wrong_guesses.pop(optimizer, None)
+                say(f"leaves out a step of {name}, which was clipped before gradmeter had attached.")
+            elif self.losses.passes or optimizers.may_have_gradients(optimizer):
+                self._forget_the_dead()
+                self._attach([optimizer])
+        if reason := self._refusals.get(optimizer):
+            self.explain(f"can't attach to {name}: {reason}. The command runs on.")
+        self._measure(self._trainings_of(optimizer))
+
+    def is_measured(self, optimizer: Any) -> bool:
+        return any(own.measured_at is not None for own in self._trainings_of(optimizer))
+
+    def after_step(self, optimizer: Any) -> None:
+        self.note_step()
+        self._clipped -= set(map(id, parameters_of(optimizer))) if self._clipped else set()
+        with self.inside():
+            for own in self._trainings_of(optimizer):
+                own.note_step(optimizer)
+        if self._guesses and self._guesses[0].has_stepped:
+            self._settle()
+
+    def note_step(self) -> None:
+        self.steps += 1
+        self.losses.is_spent = True
+        self.scalers.note_step()
+
+    def adopt(self, new: Training, owners: Iterable[Any], is_alone: bool) -> None:
+        in_use = [own.meter.folder for own in self._trainings() if own.meter.folder]
+        new.open(is_alone, in_use)
+        for owner in owners:
+            replace_for_good(owner, "_gradmeter_training", new)
+        self._opened.append((weakref.ref(new), new.meter.finalizer))
+
+    def explain(self, message: str) -> None:
+        """Says why something goes unmeasured."""
+        say(message)
+        self.settings.note_explained()
+
+    def stop(self, message: str) -> None:
+        if not self._is_stopped:
+            self._is_stopped = True
+            self.explain(message)
+            for own in self._trainings():
+                own.meter.close()
+            self._guesses, self._opened = [], []
+
+    def _trainings(self) -> list[Training]:
+        return [*filter(None, (reference() for reference, _ in self._opened)), *self._guesses]
+
+    def _trainings_of(self, optimizer: Any) -> list[Training]:
+        return [own for own in self._trainings() if optimizer in own.steppers]
+
+    def _unmeasured(self) -> list[Any]:
+        measured = {id(stepper) for own in self._trainings() for stepper in own.steppers}
+        return [own for own in optimizers.alive() if id(own) not in measured and own not in self._refusals]
+
+    def _measure(self, trainings: Iterable[Training]) -> None:
+        with self.inside():
+            for own in trainings:
+                if is_capturing(own.meter.table.device):
+                    raise RuntimeError(
+                        "the step is being captured in a CUDA graph, whose replays it can't see"
+                    )
+                own.measure(self.steps)
+
+    def _about_to_be_clipped(self, ids: set[int]) -> list[Any]:
+        return [
+            own
+            for own in self._unmeasured()
+            if self._wrong_guesses.get(own, 0) < _MOST_WRONG_GUESSES
+            and optimizers.holds_any(own, ids)
+            and not optimizers.holds_any(own, self._clipped)
+        ]
+
+    def _attach(self, wanted: list[Any]) -> None:
+        """Others whose gradients are there too, and still raw, may step along with these."""
+        if not wanted:
+            return
+        self._settle()
+        raw = (own for own in self._unmeasured() if not optimizers.holds_any(own, self._clipped))
+        others = filter(optimizers.may_have_gradients, raw)
+        together = optimizers.in_order_made(optimizers.without_overlaps([*wanted, *others]))
+        joint = self._guess(together)
+        if 1 < len(together) <= _MOST_TRIED_APART and not (joint and joint.ranks.pipeline):
+            for optimizer in together:
+                self._refusals.pop(optimizer, None)
+                self._guess([optimizer])
+        # A script may end before its next backward pass. This runs before the meters are closed.
+        atexit.register(multiprocessing.util.Finalize(None, self._settle, exitpriority=1))
+
+    def _guess(self, steppers: list[Any]) -> Training | None:
+        try:
+            if (made := self._meters_made) >= MOST_METERS:
+                raise RuntimeError(f"it has attached {made} meters in this process, which is the most")
+            self._meters_made += 1
+            with self.inside():
+                self._guesses.append(
+                    training.of_optimizers(steppers, self.losses, self.scalers, self.settings)
+                )
+        except Exception as error:
+            self._refusals.update(dict.fromkeys(steppers, str(error).rstrip(".")))
+            return None
+        return self._guesses[-1]
+
+    def _settle(self) -> None:
+        """Keeps the guesses whose optimizers have all stepped, the joint one first."""
+        guesses, self._guesses = self._guesses, []
+        for guess in guesses:
+            if guess.has_stepped and not any(map(self._trainings_of, guess.steppers)):
+                others = optimizers.without_overlaps([*guess.steppers, *optimizers.alive()])
+                self.adopt(guess, guess.steppers, is_alone=len(others) == len(guess.steppers))
+            else:
+                guess.meter.close()
+        for optimizer in {own for guess in guesses for own in guess.steppers}:
+            self._wrong_guesses[optimizer] = self._wrong_guesses.get(optimizer, 0) + 1
+
+    def _forget_the_dead(self) -> None:
+        """An earlier model of a sweep may be garbage that has not been collected yet."""
+        gc.collect()
+        for reference, close in self._opened:
+            if reference() is None:
+                close()
+        self._opened = [pair for pair in self._opened if pair[0]()]

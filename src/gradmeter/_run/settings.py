@@ -1,0 +1,70 @@
+"""What `gradmeter run` tells the command's processes, and what they tell it."""
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from .._printable import printable
+
+VARIABLE = "GRADMETER_RUN"
+_ROOT, _EXPLAINED = "+root", "+explained"
+
+_said: set[str] = set()
+
+
+class Settings(NamedTuple):
+    """It travels in an environment variable."""
+
+    folder: str
+    tracks: bool
+    mailbox: str
+    """A temporary folder, with an empty file for each run folder that a process has taken."""
+
+    @classmethod
+    def inherited(cls) -> "Settings":
+        return cls(*json.loads(os.environ[VARIABLE]))
+
+    def take_folder(self, name: str, prefers_root: bool, is_resumed: bool, in_use: Collection[Path]) -> Path:
+        """The run folder itself, or a subfolder `name`, `name-2`... that no other meter has written.
+
+        A training that resumes, as after an elastic restart, goes on in any that is not `in_use`.
+        """
+        numbered = (f"{name}-{number}" for number in itertools.count(2))
+        names = itertools.chain([_ROOT] * prefers_root, [name], numbered)
+        free = (own for own in names if self._path(own) not in in_use and (self._take(own) or is_resumed))
+        return self._path(next(free))
+
+    def taken_folders(self) -> list[Path]:
+        files = sorted(Path(self.mailbox).iterdir(), key=lambda file: (file.stat().st_mtime_ns, file.name))
+        return [self._path(file.name) for file in files if file.name != _EXPLAINED]
+
+    def note_explained(self) -> None:
+        """If no folder is written on this host, the user needs no guess at the reason."""
+        self._take(_EXPLAINED)
+
+    def is_explained(self) -> bool:
+        return Path(self.mailbox, _EXPLAINED).exists()
+
+    def _path(self, name: str) -> Path:
+        return Path(self.folder, "" if name == _ROOT else name)
+
+    def _take(self, name: str) -> bool:
+        try:
+            with contextlib.suppress(FileNotFoundError):  # The mailbox is on another host.
+                Path(self.mailbox, name).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+
+def say(message: str) -> None:
+    """Once in each process. It is neither a warning nor a log record, which a script may hide or raise on."""
+    if message not in _said:
+        _said.add(message)
+        with contextlib.suppress(OSError, ValueError):
+            print(f"gradmeter: {printable(message)}", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Training scripts as people write them. None of them imports gradmeter."""

@@ -1,0 +1,59 @@
+"""Unedited scripts, through the real command and the real launchers."""
+
+import sys
+
+import pytest
+
+import gradmeter
+from tests.run.support import check_script
+
+PYTHON = [sys.executable]
+TORCHRUN = [
+    *PYTHON,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr",
+    "127.0.0.1",
+    "--nproc-per-node",
+    "2",
+]
+
+
+def test_a_plain_loop_with_accumulation_a_scaler_and_a_clip(tmp_path):
+    done = check_script(tmp_path, PYTHON, "plain")
+    run = gradmeter.load(tmp_path / "run")
+    assert run.series("lr/0")[1].tolist() == pytest.approx([0.01, 0.01, *(0.01 / n for n in (2, 3, 4, 5))])
+    assert run.series("act/rms/blocks.1")[0].tolist() == [5]
+    assert done.stdout == "done\n"
+    assert f"gradmeter report {tmp_path / 'run'}" in done.stderr and "gradmeter:" not in done.stderr
+
+
+def test_the_networks_of_a_gan_get_a_folder_each(tmp_path):
+    done = check_script(tmp_path, PYTHON, "gan")
+    assert all(f"measured {tmp_path / 'run' / name}" in done.stderr for name in ("generator", "critic"))
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_torchrun(tmp_path, layout):
+    done = check_script(tmp_path, TORCHRUN, "parallel", layout, ranks=2)
+    assert gradmeter.load(tmp_path / "run").series("workers/cosine")[0].tolist() == [5]
+    assert "gradmeter:" not in done.stderr
+
+
+@pytest.mark.parametrize("trainer", ["transformers", "dpo"])
+def test_trainers_of_transformers_and_trl(tmp_path, trainer):
+    assert "gradmeter:" not in check_script(tmp_path, PYTHON, "trainer", trainer).stderr
+
+
+def test_lightning(tmp_path):
+    assert "gradmeter:" not in check_script(tmp_path, PYTHON, "lit").stderr
+
+
+def test_accelerate_launch(tmp_path):
+    launcher = [*PYTHON, "-m", "accelerate.commands.launch", "--cpu"]
+    assert "gradmeter:" not in check_script(tmp_path, launcher, "accelerated").stderr
+
+
+def test_deepspeed(tmp_path):
+    assert "gradmeter:" not in check_script(tmp_path, TORCHRUN, "zero", "by-engine", ranks=2).stderr
