@@ -145,6 +145,27 @@ def test_idle_steps_in_rl_and_a_norm_that_is_not_measured_are_notes(judge):
     assert judge(loss=healthy(), grad_norm=0 * TIME) == [("no_gradient", "note", 1)]
 
 
+def test_in_rl_a_step_that_learns_among_idle_ones_is_no_warning_but_a_blow_up_is(judge):
+    """Under a KL penalty an idle step's gradient is small, not zero. Unequal lengths make the loss swing."""
+    random = np.random.default_rng(0)
+    busy = (random.random(len(TIME)) < 0.15) & (TIME > 2) | (TIME == 3)
+    swings = busy * random.choice([-0.05, 0, 0.1], len(TIME))
+    loss, norm = since(2, 2e-5) * wobble(0.3) + swings, np.where(busy, 1, 5e-4) * wobble(0.2, 1)
+
+    def grave():
+        found = judge(loss=loss, grad_norm=norm)
+        return [own for own in found if own[0] in ("spike", "loss_spike") and own[1] != "note"]
+
+    assert grave() == []
+    norm[300], loss[400], loss[600], norm[600], loss[620], norm[620] = 20, 0.8, 50, 1e4, 5, 1e3
+    assert [(kind, step) for kind, _, step in grave()] == [
+        ("spike", 301),
+        ("loss_spike", 401),
+        ("spike", 601),
+        ("loss_spike", 619),  # It peaks at 621, where the norm is no record beside that of 601.
+    ]
+
+
 def test_zero_lr(judge):
     schedule = (1e-3 * (1 - TIME / 249)).clip(min=0)
     assert judge(loss=healthy(), lr=schedule) == [("zero_lr", "failure", 250)]

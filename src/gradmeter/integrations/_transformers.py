@@ -41,6 +41,8 @@ class GradmeterCallback(Metered, TrainerCallback):
         self._stop()
         trainer, checkpoint, trial = _running_trainer()
         self._trainer, self._losses = trainer, list[Tensor]()
+        self._unkept: list[Any] = []
+        """The micro-batch under way, until it has been kept."""
         file = Path(checkpoint, _STATE_FILE) if checkpoint else None
         with relying_on("transformers"):
             folder = Path(trainer._get_output_dir(trial), FOLDER)
@@ -72,6 +74,7 @@ class GradmeterCallback(Metered, TrainerCallback):
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (trainer.accelerator, "backward", self._backward),
             (trainer, "training_step", self._training_step),
+            (trainer, "compute_loss", self._compute_loss),
             (trainer, "log", self._log),
             (trainer, "_save_optimizer_and_scheduler", self._save),
         ]
@@ -101,10 +104,26 @@ class GradmeterCallback(Metered, TrainerCallback):
     def _training_step(
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._keep(inputs)
-        return step(model, inputs, *args, **kwargs)
+        self._unkept = [inputs]
+        result = step(model, inputs, *args, **kwargs)
+        self._keep_once()
+        return result
+
+    def _compute_loss(
+        self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """This is what the model trains on. In RL, `training_step` gets only prompts, of several steps."""
+        if self._unkept:
+            self._unkept = [inputs]
+            self._keep_once()
+        return compute(model, inputs, *args, **kwargs)
+
+    def _keep_once(self) -> None:
+        if self._unkept:
+            self._keep(self._unkept.pop())
 
     def _backward(self, backward: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
+        self._keep_once()  # A subclass need not call `compute_loss`, and DeepSpeed steps in here.
         self._losses.append(loss.detach().double())
         if self._trainer.accelerator.sync_gradients and self._steps_in_backward:
             self._record_loss()

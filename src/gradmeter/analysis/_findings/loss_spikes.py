@@ -15,6 +15,8 @@ _WARNING_DEVIATIONS = 12
 _LASTING_ROWS = 4
 _RL_SCALE = 0.25
 """A policy's loss has no size of its own. Advantages are about 1, and a mean of them is some part of that."""
+_RL_SWING = 10
+"""Only the advantages take such a loss below zero. They may lift it by this many times as much."""
 
 
 class LossSpikes:
@@ -46,17 +48,21 @@ class LossSpikes:
             high = usual + max(3 * deviation, (losses[place] - usual) / 4)
             last, recovered = jumps.extent(losses[place : place + jumps.LONGEST_EVENT + 1] > high)
             done = int(window.steps[place + last])
-            found.append(
-                self._explain(window.select(slice(place, place + last + 1)), usual, deviation, recovered)
-            )
+            event = window.select(slice(place, place + last + 1))
+            lowest = losses[max(0, place - jumps.PAST) : place + jumps.LONGEST_EVENT + 1].min()
+            found.append(self._explain(event, usual, lowest, deviation, recovered))
         return found, max(done, int(window.steps[end - 1]))
 
-    def _explain(self, event: Table, usual: float, deviation: float, recovered: bool) -> Finding:
+    def _explain(
+        self, event: Table, usual: float, lowest: float, deviation: float, recovered: bool
+    ) -> Finding:
         peak, peak_step = event.row.max(), event.steps[event.row.argmax()]
         # A loss near zero leaps by large factors that mean nothing beside where it began.
-        least_scale = _RL_SCALE if hovers(self._catalog, self._opening) else abs(median(self._opening)) / 4
+        is_rl = hovers(self._catalog, self._opening)
+        least_scale = _RL_SCALE if is_rl else abs(median(self._opening)) / 4
         is_large = peak - usual >= _WARNING_RISE * max(abs(usual), least_scale)
         stands_out = peak - usual >= _WARNING_DEVIATIONS * deviation or len(event.steps) >= _LASTING_ROWS
+        is_swing = is_rl and peak < min(-_RL_SWING * lowest, 1)
         sentences = [
             f"the loss jumped from {usual:.3g} to {peak:.3g}"
             + (f" at step {peak_step:,}" if peak_step > event.steps[0] else "")
@@ -67,7 +73,7 @@ class LossSpikes:
         ]
         return finding(
             "loss_spike",
-            "warning" if is_large and stands_out else "note",
+            "warning" if is_large and stands_out and not is_swing else "note",
             (event.steps[0], event.steps[-1]),
             sentences,
             usual_loss=usual,

@@ -8,6 +8,7 @@ from .._catalog import LAYER_NORMS, LOSS, NORM, WORKER_NORMS, Catalog, rank_of
 from .._tables import Block, Table, stacked
 from . import jumps
 from .finding import Finding, Severity, finding, largest_rise, times, worker_hint
+from .levels import OPENING_ROWS, hovers
 from .lookback import Lookback
 from .stretches import median, quantile
 
@@ -17,6 +18,9 @@ _WARNING_DEVIATIONS = 7
 """With a ratio of that size. It takes more in a norm that often leaps."""
 _RARE_DEVIATIONS = 15
 """With any ratio."""
+_RL_RECORD = 4
+_IDLE_NORM = 1e-3
+"""What a KL penalty alone gives while the policy is still all but its reference."""
 
 
 class _Event(NamedTuple):
@@ -35,12 +39,14 @@ class Spikes:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._lookback = Lookback(self._judge)
+        self._opening = np.empty(0)
         self._subjects: list[tuple[str, str]] = []
         """The family and the subject of each row, in the order in which the run has gained them."""
         self._add_rows()
 
     def add(self, block: Block) -> None:
-        norm = block[NORM]
+        norm, losses = block[NORM], block[LOSS].row[np.isfinite(block[LOSS].row)]
+        self._opening = np.append(self._opening, losses[: OPENING_ROWS - len(self._opening)])
         table = stacked(block, self.families, norm.steps[np.isfinite(norm.row) & (norm.row > 0)])
         if len(table.values) > len(self._subjects):
             self._add_rows()
@@ -122,9 +128,7 @@ class Spikes:
                 where = f"The rise is spread over many layers, led by {name} ({share:.0%})"
             where += f", and {origin}." if origin else "."
         with_loss = _loss_rose(window, event.start)
-        # Where many steps have next to no gradient, as in RL, an ordinary one is many times the median.
-        recent = window.values[row, max(0, event.start - jumps.PAST) : event.start]
-        is_ordinary = peak_ratio * usual[row] < 2 * quantile(recent, 0.75)
+        severity = _severity(peak_ratio, found.jump.deviation, with_loss)
         sentences = [
             f"{what}.",
             where,
@@ -138,7 +142,7 @@ class Spikes:
         ]
         return finding(
             "spike",
-            "note" if is_ordinary else _severity(peak_ratio, found.jump.deviation, with_loss),
+            "note" if self._is_ordinary(window, found) else severity,
             (steps[0], steps[-1]),
             sentences,
             name,
@@ -152,6 +156,21 @@ class Spikes:
             worker_ratio=worker_ratio,
             clip_factor=now[2],
         )
+
+    def _is_ordinary(self, window: Table, found: _Event) -> bool:
+        """Where many steps have next to no gradient, an ordinary one is many times the median.
+
+        In RL that can be nearly all of them: if a step's samples get the same reward, only the KL penalty
+        has a gradient. So there a spike must also stand out from the largest of the recent steps.
+        """
+        norms, event = window.values[found.jump.row], found.columns
+        peak, recent = norms[event].max(), norms[max(0, event.start - jumps.PAST) : event.start]
+        if peak < 2 * quantile(recent, 0.75):
+            return True
+        if not hovers(self._catalog, self._opening) or (window.values[1, event] >= 1).any():
+            return False
+        highest = np.fmax.reduce(recent, initial=0)
+        return bool(peak < _RL_RECORD * highest or (len(recent) < jumps.SETTLED and highest < _IDLE_NORM))
 
     def _origin(self, now: np.ndarray, usual: np.ndarray) -> tuple[int | None, float | None, str]:
         """The rank that stands out from the rest, by how much, and how to say it."""
