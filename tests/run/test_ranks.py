@@ -9,6 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
+import gradmeter
 from gradmeter._run import ranks
 from tests.run.support import check_loop, run_loop
 from tests.run.truth import LIMIT, STEPS, Net, Truth, gradients_of, loss_of
@@ -118,7 +119,7 @@ def test_uneven_inputs_are_refused_and_do_not_hang(tmp_path):
 def megatron(options):
     from tests.integrations.megatron_gpt import Setup, Training
 
-    training, steps = Training(Setup(pp=2, clip=0.1, **options)), []
+    training, steps = Training(Setup(clip=0.1, **options)), []
     for _ in range(3):
         losses = [None, None]
         dist.all_gather_object(losses, [loss.item() for loss in training.backward()])
@@ -126,12 +127,9 @@ def megatron(options):
     return Truth().end(*training.chunks) | {"steps": steps}
 
 
-def test_megatron(tmp_path):
-    import gradmeter
-
-    optimizer = {"initial_loss_scale": 256.0}
-    model = {"deallocate_pipeline_outputs": True}
-    options = {"dtype": "fp16", "distributed": True, "optimizer": optimizer, "model": model}
+@pytest.mark.parametrize("layout", [{"pp": 2, "model": {"deallocate_pipeline_outputs": True}}, {"tp": 2}])
+def test_megatron(tmp_path, layout):
+    options = {"dtype": "fp16", "distributed": True, "optimizer": {"initial_loss_scale": 256.0}, **layout}
     plain, measured, said = run_loop(tmp_path, megatron, options, ranks=2)
     assert all(map(torch.equal, plain["weights"], measured["weights"])) and said == ""
     run = gradmeter.load(tmp_path / "run")

@@ -1,11 +1,12 @@
 """Unedited scripts, through the real command and the real launchers."""
 
+import re
 import sys
 
 import pytest
 
 import gradmeter
-from tests.run.support import check_script
+from tests.run.support import check_script, gradmeter_run
 
 PYTHON = [sys.executable]
 TORCHRUN = [
@@ -55,5 +56,16 @@ def test_accelerate_launch(tmp_path):
     assert "gradmeter:" not in check_script(tmp_path, launcher, "accelerated").stderr
 
 
-def test_deepspeed(tmp_path):
-    assert "gradmeter:" not in check_script(tmp_path, TORCHRUN, "zero", "by-engine", ranks=2).stderr
+@pytest.mark.parametrize("backward", ["by-engine", "by-script"])
+def test_deepspeed(tmp_path, backward):
+    assert "gradmeter:" not in check_script(tmp_path, TORCHRUN, "zero", backward, ranks=2).stderr
+
+
+def test_torchtitans_own_program(tmp_path):
+    program = ["-m", "torchtitan.train", "--module", "tests.integrations.titan", "--config", "llama"]
+    done = gradmeter_run("--log", tmp_path / "run", "--", *TORCHRUN, *program, "--dump-folder", tmp_path)
+    assert done.returncode == 0, done.stderr
+    run = gradmeter.load(tmp_path / "run")
+    for key, label in (("loss", "loss"), ("grad/norm", "grad_norm")):
+        printed = dict.fromkeys(re.findall(rf"{label}: +([\d.]+)", done.stdout + done.stderr))
+        assert run.series(key)[1].tolist() == pytest.approx(list(map(float, printed)), abs=1e-4)

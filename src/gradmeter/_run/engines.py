@@ -12,7 +12,7 @@ from .._backends.megatron.masters import chunks_for, members_of
 from .._collectives import failing_together, note_own_gpu
 from .._layout import dtensor
 from .._layout.axis import whole_job
-from .losses import loss_of, note_scaled, widened
+from .losses import note_scaled, widened
 from .models import label_of
 from .optimizers import steps_taken
 from .patching import Call, Watcher, outermost, patch
@@ -20,6 +20,8 @@ from .ranks import Ranks, all_of
 from .session import Session
 from .settings import say
 from .training import Training
+
+_BEFORE_FREEING = "_gradmeter_before_freeing"
 
 
 class _Engine(NamedTuple):
@@ -131,12 +133,26 @@ def _patch_megatron_optimizers(module: ModuleType) -> None:
 
 
 def _patch_megatron_schedules(module: ModuleType) -> None:
-    """Where a stage frees its outputs early, they call the autograd engine directly."""
+    """A stage may free its outputs before backward, the loss too, and call the autograd engine directly."""
 
-    def loss(call: Call) -> Tensor | None:
-        return loss_of(call.argument(0, "output"), call.argument(1, "grad_output"), None)
+    def free(session: Session, call: Call) -> Iterator[None]:
+        if isinstance(output := call.argument(0, "out"), Tensor) and output.numel() == 1:
+            vars(output).setdefault(_BEFORE_FREEING, widened(output))
+        yield
 
-    patch(module, "custom_backward", _passes(loss))
+    @outermost
+    def backward(session: Session, call: Call) -> Iterator[None]:
+        given = call.argument(1, "output_tensor"), call.argument(2, "output_tensor_grad")
+        output, gradient = (own[0] if isinstance(own, list) else own for own in given)
+        loss = None
+        if gradient is None and output.numel() == 1:
+            loss = vars(output).get(_BEFORE_FREEING, widened(output))
+            if scale := call.kwargs.get("config", call.args[-1]).grad_scale_func:
+                loss = widened(scale(loss))
+        yield from _passes(lambda _: loss)(session, call)
+
+    patch(module, "deallocate_output_tensor", free)
+    patch(module, "backward_step", backward)
 
 
 def _patch_torchtitan(module: ModuleType) -> None:

@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._format.keys import Globs, is_due
+from .._format.keys import Globs
 from .._kernels import Column, TensorBatch, move
 from .._plugins.views import GradientsView
 from .._reduce import Pending, Reducer
@@ -40,16 +40,19 @@ class Correlation(Tracker):
         setup.declare("workers/agreement", "rank", subjects=workers.subjects)
 
     def is_due(self, number: int) -> bool:
-        return is_due(number, self._every) or is_due(number + 1, self._every)  # To have the step before.
+        return self._reports(number) or self._reports(number + 1)  # To have the step before.
+
+    def _reports(self, number: int) -> bool:
+        return super().is_due(number)
 
     def before_forward(self, number: int) -> None:
-        self._hooks.start_step(is_due(number, self._every) and self._workers.count > 1)
+        self._hooks.start_step(self._reports(number) and self._workers.count > 1)
         if self._last and self._last[0] != number - 1:
             self._last = None
 
     def on_gradients(self, step: GradientsView) -> None:
         self._current = _sketch_of_gradients(step)
-        if not is_due(step.number, self._every):
+        if not self._reports(step.number):
             return
         self._hooks.finish_step()
         self._own, self._ones, sums = self._hooks.vectors(step)
@@ -64,7 +67,7 @@ class Correlation(Tracker):
 
     def report(self, step: ReportView) -> None:
         self._last = step.number, self._current
-        if not is_due(step.number, self._every):
+        if not self._reports(step.number):
             return
         self._compare_workers(step, step.reduce)
         if self._with_last:

@@ -27,5 +27,8 @@ module, truth = Module(), Truth()
 trainer = lightning.Trainer(
     accelerator="cpu", max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=LIMIT, barebones=True
 )
-trainer.fit(module, torch.utils.data.DataLoader(torch.randn(8 * STEPS, 8), 4, num_workers=1))
+data = torch.utils.data.DataLoader(
+    torch.randn(8 * STEPS, 8), 4, num_workers=1, multiprocessing_context="fork"
+)
+trainer.fit(module, data)
 truth.save(module)
