@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradmeter import track
-from tests.support import close
+from tests.support import close, oracle_norm
 
 VOCABULARY, WIDTH, HEADS, EXPERTS, TOP_K = 19, 16, 4, 4, 2
 SOURCES = ("act/", "act_grad/", "attention/", "router/")
@@ -162,11 +162,13 @@ def oracle(model, tokens):
     return as_keys(found), experts, {name: x.grad for name, x in model.named_parameters()}
 
 
-def check_first_step(found, eps=1e-3):
+def check_first_step(found, eps=1e-3, limit=math.inf):
     """For `make_model` on `tokens_of(1)`, under Adam, whose debiased v is then the gradient's square."""
     expected, experts, gradients = oracle(make_model(), tokens_of(1))
     assert forward_keys(found) == close(expected, 2e-5)
     assert {key: found[key] for key in experts} == close(experts, 2e-5)
+    factor = min(1, limit / oracle_norm(gradients.values()))
+    gradients = {name: x * factor for name, x in gradients.items()}
     adam = {
         name: {
             "adam/under_eps": (x.abs() < eps).double().mean(),

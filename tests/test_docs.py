@@ -13,7 +13,7 @@ from tests.ranks import run_ranks
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need a trainer or a tracker's service around them. The tests in tests/integrations run them.
-WITH_TRAINERS = ("trainers.md", "sinks.md", "torchtitan.md")
+WITH_TRAINERS = ("trainers.md", "sinks.md", "torchtitan.md", "megatron.md")
 
 
 def blocks_of(page):

@@ -23,6 +23,8 @@ from tests.support import close, oracle_norm
 
 SOURCES = ("grad", "update", "param", "momentum_buffer")
 ROUNDING = {"fp32": 5e-6, "fp16": 5e-3, "bf16": 4e-2}  # Of a backward pass, against a float64 one.
+OWN_LIMIT = 0.1
+"""The engine's own clip, which comes between the meter and Adam."""
 FORWARD_CONFIGS = ("zero0-fp32", "zero2-fp32", "zero3-fp32")
 each_config = pytest.mark.parametrize("name", CONFIGS)
 
@@ -68,7 +70,8 @@ def _skip(name, rank):
 
 
 def _forward(name, rank):
-    engine = make_engine(name, torch.optim.Adam, forward_models.make_model(), eps=1e-3, lr=1e-3)
+    model, settings = forward_models.make_model(), {"gradient_clipping": OWN_LIMIT}
+    engine = make_engine(name, torch.optim.Adam, model, settings=settings, eps=1e-3, lr=1e-3)
     with gradmeter.attach(
         engine, track=[*forward_models.trackers(), track.Adam(), track.Stats("grad")]
     ) as meter:
@@ -195,4 +198,4 @@ def test_other_cases(ranks, case):
 def test_the_forward_pass_and_adams_state(ranks, name):
     found, other = (rank[0]["forward"][name] for rank in ranks)
     assert found == other
-    forward_models.check_first_step(found)
+    forward_models.check_first_step(found, limit=OWN_LIMIT)

@@ -14,6 +14,7 @@ import gradmeter
 from gradmeter import clip, skip
 from tests.integrations import cases
 from tests.integrations.cases import assert_like_oracle, flat_gradient, load, oracle_training
+from tests.integrations.engines import prepare_rank
 from tests.layouts import BATCH, batch, loss_of, make_model
 from tests.ranks import run_ranks
 from tests.support import close, whole
@@ -52,6 +53,31 @@ def make_module(package="lightning.pytorch", **methods):
     return type("Module", (Module,), methods)()
 
 
+def _strategy(pl, layout):
+    """Lightning offers DeepSpeed only to GPUs. This subclass differs in taking the CPU."""
+
+    class Zero(pl.strategies.DeepSpeedStrategy):
+        root_device = torch.device("cpu", 0)
+
+        def backward(self, loss, *args, **kwargs):
+            """Lightning and DeepSpeed each divide by the number of micro-batches. This undoes one of them."""
+            return super().backward(2 * loss, *args, **kwargs)
+
+        def setup_environment(self):
+            prepare_rank()
+            self.accelerator.setup_device(self.root_device)
+            self.set_world_ranks()
+            self._init_deepspeed_distributed()
+
+    makers = {
+        "fsdp2": lambda: pl.strategies.ModelParallelStrategy(2, 1),
+        "zero2": lambda: Zero(
+            logging_batch_size_per_gpu=1, allgather_bucket_size=500, reduce_bucket_size=500
+        ),
+    }
+    return makers[layout]() if layout in makers else layout
+
+
 def fit(folder, layout="auto", module=None, checkpoint=None, package="lightning.pytorch", own=(), **options):
     """Each epoch is one step of two micro-batches."""
     from gradmeter.integrations.lightning import GradmeterCallback
@@ -60,7 +86,7 @@ def fit(folder, layout="auto", module=None, checkpoint=None, package="lightning.
     arguments = {
         "accelerator": "cpu",
         "devices": _workers()[1],
-        "strategy": pl.strategies.ModelParallelStrategy(2, 1) if layout == "fsdp2" else layout,
+        "strategy": _strategy(pl, layout),
         "logger": pl.loggers.CSVLogger(folder),
         "callbacks": [pl.callbacks.ModelCheckpoint(folder / "saved", "{epoch}", save_top_k=-1), callback],
         "max_epochs": 3,
@@ -108,10 +134,11 @@ def _trackers(layout, folder):
     workers = _workers()[1]
     size, model = BATCH // 2 // workers, make_model(tied=True)
     own = {"max_epochs": 1, "gradient_clip_val": None}
-    _, callback = fit(folder, layout, own=own, track=cases.all_trackers(size))
+    seen = None if layout == "zero2" else size
+    _, callback = fit(folder, layout, own=own, track=cases.all_trackers(seen))
     pairs = zip(*(x.split(size) for x in batch(1)))
     pieces = [flat_gradient(model, lambda net, x=x, y=y: loss_of(net(x), y)) for x, y in pairs]
-    cases.assert_tracked(callback.meter.latest(), torch.stack(pieces).view(workers, 2, -1), size)
+    cases.assert_tracked(callback.meter.latest(), torch.stack(pieces).view(workers, 2, -1), seen)
 
 
 def _skipping(layout, folder):
@@ -137,7 +164,7 @@ def _resuming(layout, folder):
 
 
 CHECKS = (_norms, _trackers, _skipping, _resuming)
-ALONE, SPREAD = cases.on_layouts(CHECKS, "auto"), cases.on_layouts(CHECKS, "ddp", "fsdp2")
+ALONE, SPREAD = cases.on_layouts(CHECKS, "auto"), cases.on_layouts(CHECKS, "ddp", "fsdp2", "zero2")
 
 
 @pytest.mark.parametrize("name", ALONE)

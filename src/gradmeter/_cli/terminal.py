@@ -78,7 +78,7 @@ def print_diagnosis(recording: Recording, diagnosis: Diagnosis, most: int, with_
         )
     for line in recording.reader.remarks:
         say(line)
-    for line in diagnosis.coverage().sentences():
+    for line in diagnosis.coverage(findings).sentences():
         say(line, "dim")
 
 

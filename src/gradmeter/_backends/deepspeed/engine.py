@@ -88,6 +88,9 @@ class DeepSpeed(Backend):
             with as_overflow(self._engine, is_real=False):
                 pass
 
+    def own_clip(self) -> float | None:
+        return self._engine.gradient_clipping() or None
+
     def params(self) -> list[LocalParam]:
         return list(self._partitions.params(self.model))
 

@@ -1,6 +1,6 @@
 """Which kinds of finding a run's numbers allow for, and why the others were not checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ..._format.keys import PATIENCE_STEPS
@@ -72,7 +72,7 @@ class Coverage(NamedTuple):
         ]
 
 
-def coverage(catalog: Catalog, measurements: Mapping[str, int]) -> Coverage:
+def coverage(catalog: Catalog, measurements: Mapping[str, int], reported: Set[str]) -> Coverage:
     found = Coverage([], {})
     for kind in KINDS:
         needs = _NEEDS[kind]
@@ -81,9 +81,10 @@ def coverage(catalog: Catalog, measurements: Mapping[str, int]) -> Coverage:
         count = max(measurements.get(family, 0) for family in needs.families)
         if kind == "idle_experts" and not (count or any("expert" in name for name in catalog.parameters)):
             continue
+        is_scarce = count < needs.least and kind not in reported
         if needs.is_of_meter and not catalog.description.get("checks_mistakes"):
             found.unchecked.setdefault(_NO_METER if catalog.is_foreign else _OLD_METER, []).append(kind)
-        elif reason := _too_few(catalog, kind, count) if count < needs.least else _doubt(catalog, kind):
+        elif reason := _too_few(catalog, kind, count) if is_scarce else _doubt(catalog, kind):
             found.unchecked.setdefault(reason, []).append(kind)
         else:
             found.checked.append(kind)

@@ -75,8 +75,9 @@ class Diagnosis:
         found.sort(key=lambda finding: (finding["step"], KINDS.index(finding["kind"])))
         return [_with_batches(own, self.catalog) for own in _with_causes(list(_each_event_once(found)))]
 
-    def coverage(self) -> Coverage:
-        return coverage(self.catalog, self._measurements)
+    def coverage(self, findings: list[Finding]) -> Coverage:
+        """A kind that is among the `findings` was checked, however few measurements there are."""
+        return coverage(self.catalog, self._measurements, {own["kind"] for own in findings})
 
 
 class News:

@@ -46,7 +46,7 @@ class Contents:
             "verdict": verdict(self._findings, recording.span),
             "severity": worst_severity(self._findings) or "none",
             "remarks": recording.reader.remarks,
-            "coverage": self.diagnosis.coverage().sentences(),
+            "coverage": self.diagnosis.coverage(self._findings).sentences(),
         }
 
     def data(self, payload: Payload, partings: Sequence[int]) -> dict[str, Any]:
