@@ -1,6 +1,6 @@
 """Fits a small network under ZeRO stage 2, with gradient accumulation.
 
-    pip install 'gradmeter[deepspeed]'
+    pip install '.[deepspeed]'
     torchrun --nproc-per-node 2 examples/deepspeed_engine.py
     gradmeter report runs/deepspeed
 

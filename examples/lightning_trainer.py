@@ -1,6 +1,6 @@
 """Fits a small network with Lightning.
 
-pip install 'gradmeter[lightning]'
+pip install '.[lightning]'
 python examples/lightning_trainer.py
 gradmeter report runs/lightning/lightning_logs/version_0/gradmeter
 """

@@ -1,6 +1,6 @@
 """From a live alert in Hugging Face's Trainer to the text of the example that caused it.
 
-pip install 'gradmeter[transformers]'
+pip install '.[transformers]'
 python examples/poisoned_example.py
 """
 

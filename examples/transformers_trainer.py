@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 on Python's own reference text with Hugging Face's Trainer.
 
-    pip install 'gradmeter[transformers]'
+    pip install '.[transformers]'
     python examples/transformers_trainer.py
     gradmeter report runs/distilgpt2/gradmeter
 
