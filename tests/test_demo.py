@@ -24,6 +24,15 @@ def test_the_demo_learns_and_finds_its_bad_batch(tmp_path):
     ]
 
 
+def test_the_whole_demo_warns_before_its_loss_turns(tmp_path):
+    folder = run_demo(200, tmp_path, None, 2)
+    first = {found["kind"]: found for found in reversed(gradmeter.diagnose(folder))}
+    assert (first["spike"]["step"], first["spike"]["rank"]) == (33, 1)
+    losses = gradmeter.load(folder).series("loss")[1].reshape(-1, 10).mean(1)
+    assert first["attention_growth"]["step"] < 10 * losses.argmin() and "diverged" in first
+    assert first["attention_growth"]["step"] + 40 < first["diverged"]["step"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
 def test_the_model_reads_the_files_own_bytes(tmp_path, encoding):
     (tmp_path / "text").write_bytes(TEXT.encode(encoding))

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gradmeter
-from tests.run.support import check_script, gradmeter_run
+from tests.run.support import ROOT, check_script, gradmeter_run
 
 PYTHON = [sys.executable]
 TORCHRUN = [
@@ -69,3 +69,13 @@ def test_torchtitans_own_program(tmp_path):
     for key, label in (("loss", "loss"), ("grad/norm", "grad_norm")):
         printed = dict.fromkeys(re.findall(rf"{label}: +([\d.]+)", done.stdout + done.stderr))
         assert run.series(key)[1].tolist() == pytest.approx(list(map(float, printed)), abs=1e-4)
+
+
+def test_the_run_that_the_manual_walks_through(tmp_path):
+    done = gradmeter_run("--log", "run", "--", *PYTHON, ROOT / "examples" / "unstable_run.py", cwd=tmp_path)
+    earliest = next(own for own in gradmeter.diagnose(tmp_path / "run") if own["severity"] != "note")
+    assert earliest["kind"] == "attention_growth" and earliest["message"] in done.stderr
+    steps, norms = gradmeter.load(tmp_path / "output" / "llama").series("grad/norm")
+    assert gradmeter.load(tmp_path / "run").series("grad/norm")[1][steps - 1] == pytest.approx(
+        norms, rel=1e-4
+    )

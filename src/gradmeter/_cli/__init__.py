@@ -214,12 +214,12 @@ def export(
 
 @app.command()
 def demo(
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps to train for.")] = 150,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps to train for.")] = 200,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder to write.")] = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="A text file to train on.")] = None,
     workers: Annotated[int, typer.Option(min=1, metavar="N", help="Data-parallel processes.")] = 2,
 ) -> None:
-    """Train a small model with one bad batch, and explain the run."""
+    """Train a small model with a bad batch and too high a learning rate, and explain the run."""
     from .._demo import run_demo
     from ..analysis._recording import open_run
     from ..analysis._report import write_report

@@ -1,6 +1,5 @@
 """One worker of the demo. torch's launcher runs this module."""
 
-import math
 import os
 import sys
 from pathlib import Path
@@ -15,22 +14,23 @@ from torch.distributed.fsdp import fully_shard
 from .. import skip, track
 from .._kernels.choice import fast_kernel
 from .._meter import attach
+from .faults import Faults
 from .model import Transformer, bad_batch, draw_batch
 
-_BATCH, _PIECES = 8, 2  # Each worker takes two micro-batches of 8 sequences.
-_LEAST_STEPS_FOR_A_FAULT = 20
+_BATCH, _MICRO_BATCHES = 8, 2  # Each worker takes two micro-batches of 8 sequences.
 
 
 def train(steps: int, folder: Path, text: torch.Tensor, device: torch.device) -> None:
-    rank, workers = dist.get_rank(), dist.get_world_size()
+    rank, workers, faults = dist.get_rank(), dist.get_world_size(), Faults(steps)
     torch.manual_seed(0)
     model, mesh = Transformer(), init_device_mesh(device.type, (workers,), mesh_dim_names=("dp",))
     size = sum(parameter.numel() for parameter in model.parameters())
     for unit in (*model.blocks, model):
         fully_shard(unit, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3, betas=(0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, steps))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: faults.rate(done + 1))
     trackers = [track.Stats(), track.MatrixNorms("all", every=25, spectrum=True), track.Noise(_BATCH, 0.9)]
+    trackers += [track.Attention(every=5), track.Activations(every=10)]
     trackers += [track.Correlation(every=10), track.Drift()] if workers > 1 else []
 
     console = Console(quiet=rank > 0, highlight=False)
@@ -39,11 +39,8 @@ def train(steps: int, folder: Path, text: torch.Tensor, device: torch.device) ->
         f"Training a transformer of {size:,} parameters on {len(text):,} bytes of text.\n"
         f"FSDP2 on {workers} {device.type.upper()} worker{'s' * (workers > 1)}, with the {kernel} kernel."
     )
-    bad_step = steps * 2 // 3 if steps >= _LEAST_STEPS_FOR_A_FAULT else None
-    if bad_step:
-        console.print(
-            f"Planting one bad batch at step {bad_step}, on rank {workers - 1}, for gradmeter to find."
-        )
+    for line in faults.announcements(workers - 1):
+        console.print(line)
 
     progress = Progress(
         "Step", MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), "{task.description}", console=console
@@ -62,20 +59,16 @@ def train(steps: int, folder: Path, text: torch.Tensor, device: torch.device) ->
         ) as meter,
     ):
         for step in range(1, steps + 1):
-            for _ in range(_PIECES):
-                is_bad = step == bad_step and rank == workers - 1
+            for _ in range(_MICRO_BATCHES):
+                is_bad = step == faults.bad_step and rank == workers - 1
                 loss = model(
                     (bad_batch(_BATCH) if is_bad else draw_batch(text, _BATCH, generator)).to(device)
                 )
-                (loss / _PIECES).backward()
+                (loss / _MICRO_BATCHES).backward()
                 meter.record(loss=loss)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-
-
-def _rate(step: int, steps: int) -> float:
-    return min((step + 1) / 10, 0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
 def main(steps: str, folder: str, corpus: str) -> None:

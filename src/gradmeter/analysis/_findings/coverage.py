@@ -22,7 +22,7 @@ class _Needs(NamedTuple):
 
 
 _NO_LOSS = "no loss was recorded: call meter.record(loss=loss)"
-_NO_METER = "never measured; gradmeter.attach can log what they need"
+_NO_METER = "never measured; gradmeter run or gradmeter.attach can log what they need"
 _OLD_METER = "the gradmeter that wrote this run did not look for them"
 _NEEDS = {
     "diverged": _Needs([LOSS], 5, _NO_LOSS),

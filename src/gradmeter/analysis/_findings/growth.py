@@ -97,6 +97,9 @@ class Growth:
         if rise := self._rise:
             if not (self._last_rise and _goes_on(self._last_rise, rise, whole)):
                 self._onset = _onset(rise.logs.select(rise.logs.steps <= rise.steps[1]))
+                # A layer that has gained on the others all along does not show when the norm turned.
+                if self._onset <= rise.logs.steps[0]:
+                    self._onset = _onset(whole.select(whole.steps <= rise.steps[1]))
             self._last_rise = rise if self._last_rise or not rise.is_mild else None
 
 
