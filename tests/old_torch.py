@@ -37,3 +37,7 @@ if release("torch") < (2, 8):
     dist.all_reduce = _averaging(dist.all_reduce)
     dist.reduce_scatter_tensor = _averaging(dist.reduce_scatter_tensor)
     torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()  # HSDP insists on one.
+    # The Trainer loads its optimizer to a rank's device, "cpu:0".
+    torch.serialization.register_package(
+        11, lambda _: None, lambda x, to: x if to.startswith("cpu") else None
+    )

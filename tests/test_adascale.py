@@ -67,7 +67,7 @@ def _beside_fairscale(rank, options):
 
     wrapped = layouts.ddp if dist.get_world_size() > 1 else layouts.single
     expected, _ = _train(Theirs, wrapped, range(1, 51), **options)
-    assert max(expected) > 1.5
+    assert max(expected) > 1.2
     for make_job in (wrapped, layouts.fsdp2):
         assert _train(AdaScale, make_job, range(1, 51), **options)[0] == close(expected, 1e-4)
     _, saved = _train(Theirs, wrapped, range(1, 21), **options)

@@ -3,6 +3,7 @@ import torch
 import gradmeter
 from examples import parallel_muon, plain_loop
 from tests.ranks import run_ranks
+from tests.versions import needs_muon
 
 
 def test_the_plain_loop_learns_and_resumes_exactly(tmp_path, capsys):
@@ -19,6 +20,7 @@ def _parallel(rank, folder):
     parallel_muon.train(folder, 4)
 
 
+@needs_muon
 def test_three_kinds_of_parallelism_with_two_optimizers(tmp_path):
     run_ranks(8, _parallel, tmp_path, seconds=280)
     run = gradmeter.load(tmp_path)

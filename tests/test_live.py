@@ -22,6 +22,7 @@ from gradmeter.analysis._findings.spikes import Spikes
 from tests.analysis.runs import places
 from tests.ranks import counting_collectives, run_ranks
 from tests.support import close
+from tests.versions import needs
 
 
 def train(steps, factors=None, model=None, micro_batches=1, keep=False, seed=0, **options):
@@ -204,6 +205,7 @@ def test_the_example_that_rolls_back_ends_as_if_it_had_never_seen_the_batch(tmp_
     assert ("spike", 47) in [own[:2] for own in places(gradmeter.diagnose(folder / "launch-000001.arrows"))]
 
 
+@needs("transformers", "5.3", "Its choice of sampler")
 def test_the_example_that_goes_from_an_alert_to_the_text(tmp_path, capsys):
     from examples import poisoned_example
 

@@ -13,6 +13,7 @@ from gradmeter import attach, clip, grad_norm, skip, track
 from tests.layouts import each_layout
 from tests.ranks import run_ranks
 from tests.support import Idle, close, holding, with_grad
+from tests.versions import marking_muon, needs_muon
 
 OPTIMIZERS = {
     "adamw": lambda p: torch.optim.AdamW(p, lr=0.1),
@@ -23,7 +24,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", marking_muon(OPTIMIZERS))
 @pytest.mark.parametrize("bad_step", [0, 4])
 def test_a_skipped_step_never_happened(kind, bad_step):
     gradients, found = torch.randn(10, 3, 3), []
@@ -133,6 +134,7 @@ def muon_and_adamw(fused):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("rule", [None, skip.NonFinite()])
+@needs_muon
 def test_several_optimizers_under_one_scaler(fused, order, rule):
     (model, optimizers), scaler = muon_and_adamw(fused), torch.amp.GradScaler("cpu", init_scale=1024.0)
     meter = attach(model, optimizers, clip=1, skip=rule, scaler=scaler)
@@ -154,6 +156,7 @@ def test_several_optimizers_under_one_scaler(fused, order, rule):
     assert scaler.get_scale() == 256
 
 
+@needs_muon
 def test_several_optimizers_need_to_be_given_the_scaler():
     (model, optimizers), scaler = muon_and_adamw(False), torch.amp.GradScaler("cpu")
     attach(model, optimizers)

@@ -15,6 +15,7 @@ from tests import layouts, oracles
 from tests.oracles import assert_matrix_metrics
 from tests.ranks import run_ranks
 from tests.support import Idle, close, holding, wide, with_grad
+from tests.versions import marking_muon
 
 
 def of(numbers, source, subject, metrics=MATRIX_METRICS):
@@ -121,7 +122,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", marking_muon(OPTIMIZERS))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_source_is_its_own_tensor(kernel, kind, dtype, monkeypatch):
     monkeypatch.setattr(reference, "_block_size", lambda device: 50)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from gradmeter._kernels import TensorBatch, trial
+from tests.versions import needs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 
@@ -53,7 +54,8 @@ def compiling_for(name, monkeypatch):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget(*TARGETS[name]),
     )
-    monkeypatch.setattr(triton.runtime.driver, "_active", gpu)
+    driver = triton.runtime.driver
+    monkeypatch.setattr(driver, "_active" if hasattr(driver, "_active") else "active", gpu)
     monkeypatch.setattr(triton_kernel, "launch", build)
     return built
 
@@ -65,7 +67,7 @@ def compiling_for(name, monkeypatch):
         ("sm_80", torch.float64),
         ("sm_90", torch.bfloat16),
         ("sm_90", torch.float32),
-        ("gfx942", torch.bfloat16),
+        pytest.param("gfx942", torch.bfloat16, marks=needs("triton", "3.5", "Building without ROCm")),
     ],
 )
 def test_the_trial_compiles_every_program_in_the_only_form_that_runs(name, dtype, monkeypatch):

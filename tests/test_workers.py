@@ -20,6 +20,7 @@ from tests import layouts
 from tests.layouts import LAYOUTS, batch, each_layout, make_model, oracle_gradients
 from tests.ranks import counting_collectives, run_ranks
 from tests.support import close, holding, host_reads, whole, with_grad
+from tests.versions import needs
 
 PIECES = {1: 2, 2: 3}  # Micro-batches at each step.
 
@@ -191,7 +192,12 @@ def _divided_by_eight(model):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "scale", "factor"), [(_ddp, 1024.0, 1), (_bfloat16, 1.0, 1), (_divided_by_eight, 1.0, 0.25)]
+    ("wrap", "scale", "factor"),
+    [
+        (_ddp, 1024.0, 1),
+        (_bfloat16, 1.0, 1),
+        pytest.param(_divided_by_eight, 1.0, 0.25, marks=needs("torch", "2.8", "A divide factor")),
+    ],
 )
 def test_whatever_divides_the_gradient_is_found(wrap, scale, factor):
     inputs = torch.randn(2, 4, 100).bfloat16().float()

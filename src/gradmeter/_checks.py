@@ -7,7 +7,7 @@ from typing import Any
 
 def number(value: Any, name: str) -> float:
     try:
-        if not isinstance(value, bool | str | bytes):
+        if not isinstance(value, (bool, str, bytes)):  # torch 2.7 can't compile a union.
             return float(value)
     except (TypeError, ValueError, RuntimeError):
         pass

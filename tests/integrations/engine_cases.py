@@ -25,6 +25,7 @@ from tests.integrations.huggingface_cases import ACCELERATE, TRAINER, accelerate
 from tests.layouts import batch, loss_of, make_model
 from tests.ranks import counting_collectives
 from tests.support import close, oracle_norm
+from tests.versions import is_older
 
 STAGES = [f"zero{stage}-fp32" for stage in range(4)]
 
@@ -63,7 +64,9 @@ def frozen_and_unused_parameters(folder):
             for number in (1, 2):
                 model.tail.is_on = number == 1
                 train_step(engine, number)
-                assert (meter.latest()["grad/norm/tail.weight"] > 0) == (number == 1), name
+                # Before 0.20, stage 3 applies an unused parameter's last gradient again.
+                has_gradient = number == 1 or ("zero3" in name and is_older("deepspeed", "0.20"))
+                assert (meter.latest()["grad/norm/tail.weight"] > 0) == has_gradient, name
         assert "param/norm/embed.weight" not in meter.latest()
         assert "embed.weight [53, 6]" in meter.state_dict()["parameters"]
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.layouts import BATCH, batch, loss_of, make_model
+from tests.versions import is_older
 
 PRECISIONS = {
     "fp32": {},
@@ -26,6 +27,8 @@ CONFIGS = {
     "zero2-fp32-round_robin": (2, "fp32", {"round_robin_gradients": True}, {}),
     "zero3-fp32-sub_groups": (3, "fp32", {"sub_group_size": 100}, {}),
 }
+if is_older("deepspeed", "0.20"):  # It uses no ZeRO for this, so its own readers fail.
+    del CONFIGS["zero1-bf16-fp32_sums"]
 
 
 def prepare_rank():
@@ -35,6 +38,9 @@ def prepare_rank():
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     # DeepSpeed asks for float16 hardware, and torch's float16 works on any CPU.
     get_accelerator().is_fp16_supported = lambda: True
+    if is_older("deepspeed", "0.19"):  # On CPUs it writes to weights that require a gradient.
+        zero = import_module("deepspeed.runtime.zero.stage_1_and_2")
+        zero.DeepSpeedZeroOptimizer.step = torch.no_grad()(zero.DeepSpeedZeroOptimizer.step)
     gc.freeze()  # Each new engine runs many full collections.
 
 

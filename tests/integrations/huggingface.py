@@ -27,6 +27,7 @@ def tiny_gpt2(layout=None):
     sizes = {"vocab_size": 31, "n_positions": 6, "n_embd": 8, "n_layer": 2, "n_head": 2}
     # Sharded as it is loaded, a tied GPT-2 leaves the oracle's path from step 2, with or without gradmeter.
     off["tie_word_embeddings"] = layout != "loaded"
+    off["use_cache"] = False  # DeepSpeed 0.18.9 would divide the gradients of the cached keys a second time.
     model = GPT2LMHeadModel(GPT2Config(**sizes, **off, initializer_range=0.3))
     if layout == "lora":
         from peft import LoraConfig, get_peft_model

@@ -6,18 +6,18 @@ Every step takes eight sequences or pairs, in two micro-batches on each rank, wi
 import copy
 
 import huggingface_hub.constants
-import torch
 import torch.distributed as dist
 import trl
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
+
+from tests.integrations.tiny_llama import WORDS, tiny_model
 
 # TRL reports each new trainer to the Hub, and the environment may have been read before a test could set it.
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
 KINDS = ("sft", "dpo", "grpo")
-WORDS = ["<pad>", "<eos>", *"abcdefghijklmn"]
 LIMIT = 0.05
 
 
@@ -25,14 +25,6 @@ def tokenizer():
     words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<pad>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
-
-
-def tiny_model(family="llama", **changes):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": len(WORDS)}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
-    rest = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None, "initializer_range": 0.2}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | heads | rest | changes))
 
 
 def examples(kind, count=8):

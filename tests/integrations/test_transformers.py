@@ -23,6 +23,7 @@ from tests.integrations.huggingface import (
 from tests.integrations.huggingface_cases import ACCELERATE, TRAINER, make_model
 from tests.ranks import run_ranks
 from tests.support import close
+from tests.versions import is_older
 
 pytestmark = [cases.only_our_warnings, pytest.mark.timeout(1000)]
 
@@ -36,7 +37,9 @@ def _retied(folder):
 
 
 ALONE = cases.on_layouts(TRAINER, "plain", "lora") | cases.on_layouts(ACCELERATE, "plain")
-SPREAD = cases.on_layouts(TRAINER, "ddp", "lora", "fsdp2") | cases.on_layouts(ACCELERATE, "ddp")
+SPREAD = cases.on_layouts(TRAINER, "ddp", "lora") | cases.on_layouts(ACCELERATE, "ddp")
+if not is_older("accelerate", "1.16"):  # Its FSDP plugin used to insist on a GPU.
+    SPREAD |= cases.on_layouts(TRAINER, "fsdp2")
 # The Trainer itself can't resume a model that was sharded as it was loaded.
 LOADED = cases.on_layouts(TRAINER[:-1], "loaded") | {"retied": _retied}
 SHARDS_AT_LOADING = release("transformers") >= (5, 20)

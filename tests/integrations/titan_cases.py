@@ -191,7 +191,7 @@ def workers(layout, folder):
     """A piece is a micro-batch's term of the step's gradient, times the number of pieces."""
     trainer = make_trainer(folder, layout, steps=1)
     model, size = plain_model(trainer), 1 if "pp" in layout else 2
-    norms = "*norm.weight"  # Sequence parallelism leaves their gradients as pending sums.
+    norms = "*norm.weight"  # Sequence parallelism leaves their gradients Partial.
     trackers = [track.Noise(size, exclude=norms), track.Correlation(exclude=norms), track.Drift()]
     with pytest.warns(UserWarning, match="Noise leaves out lm_head"):
         meter = attach(trainer, track=trackers)

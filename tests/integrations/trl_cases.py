@@ -14,7 +14,8 @@ from gradmeter import skip
 from tests.integrations import cases
 from tests.integrations.cases import assert_like_oracle, load, oracle_training
 from tests.integrations.huggingface import logged, make_callback, workers
-from tests.integrations.post_training import LIMIT, make_trainer, tiny_model
+from tests.integrations.post_training import LIMIT, make_trainer
+from tests.integrations.tiny_llama import tiny_model
 from tests.support import close
 
 DPO_BETA, KL_WEIGHT = 0.1, 0.04

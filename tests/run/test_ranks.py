@@ -13,6 +13,7 @@ import gradmeter
 from gradmeter._run import ranks
 from tests.run.support import check_loop, run_loop
 from tests.run.truth import LIMIT, STEPS, Net, Truth, gradients_of, loss_of
+from tests.versions import needs_later_trainers
 
 
 def mean_over_ranks(tensor):
@@ -128,6 +129,7 @@ def megatron(options):
 
 
 @pytest.mark.parametrize("layout", [{"pp": 2, "model": {"deallocate_pipeline_outputs": True}}, {"tp": 2}])
+@needs_later_trainers
 def test_megatron(tmp_path, layout):
     options = {"dtype": "fp16", "distributed": True, "optimizer": {"initial_loss_scale": 256.0}, **layout}
     plain, measured, said = run_loop(tmp_path, megatron, options, ranks=2)

@@ -7,6 +7,7 @@ import pytest
 
 import gradmeter
 from tests.run.support import ROOT, check_script, gradmeter_run
+from tests.versions import is_older, needs, needs_later_trainers
 
 PYTHON = [sys.executable]
 TORCHRUN = [
@@ -42,9 +43,10 @@ def test_torchrun(tmp_path, layout):
     assert "gradmeter:" not in done.stderr
 
 
-@pytest.mark.parametrize("trainer", ["transformers", "dpo"])
+@pytest.mark.parametrize("trainer", ["transformers", pytest.param("dpo", marks=needs_later_trainers)])
 def test_trainers_of_transformers_and_trl(tmp_path, trainer):
-    assert "gradmeter:" not in check_script(tmp_path, PYTHON, "trainer", trainer).stderr
+    tolerance = 1e-4 if is_older("transformers", "5.0") else 1e-6  # It logged the loss to four places.
+    assert "gradmeter:" not in check_script(tmp_path, PYTHON, "trainer", trainer, tolerance=tolerance).stderr
 
 
 def test_lightning(tmp_path):
@@ -56,11 +58,14 @@ def test_accelerate_launch(tmp_path):
     assert "gradmeter:" not in check_script(tmp_path, launcher, "accelerated").stderr
 
 
-@pytest.mark.parametrize("backward", ["by-engine", "by-script"])
+@pytest.mark.parametrize(
+    "backward", ["by-engine", pytest.param("by-script", marks=needs("deepspeed", "0.19", "engine.scale"))]
+)
 def test_deepspeed(tmp_path, backward):
     assert "gradmeter:" not in check_script(tmp_path, TORCHRUN, "zero", backward, ranks=2).stderr
 
 
+@needs_later_trainers
 def test_torchtitans_own_program(tmp_path):
     program = ["-m", "torchtitan.train", "--module", "tests.integrations.titan", "--config", "llama"]
     done = gradmeter_run("--log", tmp_path / "run", "--", *TORCHRUN, *program, "--dump-folder", tmp_path)

@@ -26,7 +26,8 @@ def find_chunk(layout, chunk_tensors):
 
 @triton.jit
 def find_address(base, offsets, tensor, before, DTYPE: tl.constexpr):
-    return base + tl.load(offsets + tensor) + before * (DTYPE.primitive_bitwidth // 8)
+    start = base + tl.load(offsets + tensor)
+    return start + before * (8 if DTYPE == tl.float64 else 4 if DTYPE == tl.float32 else 2)
 
 
 @triton.jit
@@ -38,15 +39,15 @@ def is_even(address, count):
 @triton.jit
 def as_pointer(address, DTYPE: tl.constexpr):
     """bfloat16 is handled as its bits, since Triton's interpreter does not round to it as a GPU does."""
-    return address.to(tl.pointer_type(tl.int16 if DTYPE.is_bf16() else DTYPE))
+    return address.to(tl.pointer_type(tl.int16 if DTYPE == tl.bfloat16 else DTYPE))
 
 
 @triton.jit
 def block(address, done, count, DTYPE: tl.constexpr, EVEN: tl.constexpr):
     """Pointers to a block of a chunk, and which of them are inside it."""
-    first = address + done * (DTYPE.primitive_bitwidth // 8)
+    first = address + done * (8 if DTYPE == tl.float64 else 4 if DTYPE == tl.float32 else 2)
     # Not through `as_pointer`: a hint on the result of a call is lost when the call is inlined.
-    first = first.to(tl.pointer_type(tl.int16 if DTYPE.is_bf16() else DTYPE))
+    first = first.to(tl.pointer_type(tl.int16 if DTYPE == tl.bfloat16 else DTYPE))
     lanes = tl.arange(0, BLOCK)
     if EVEN:
         first, mask = tl.multiple_of(first, 16), tl.full([BLOCK], True, tl.int1)
@@ -59,15 +60,15 @@ def block(address, done, count, DTYPE: tl.constexpr, EVEN: tl.constexpr):
 def load(pointers, mask, DTYPE: tl.constexpr):
     """The entries as float32, or as float64 if they are that; zeros outside the mask."""
     x = tl.load(pointers, mask, 0)
-    if DTYPE.is_bf16():
+    if DTYPE == tl.bfloat16:
         x = (x.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    return x.to(tl.float64 if DTYPE.is_fp64() else tl.float32)
+    return x.to(tl.float64 if DTYPE == tl.float64 else tl.float32)
 
 
 @triton.jit
 def store(pointers, x, mask, DTYPE: tl.constexpr):
     """Rounds to nearest, with ties to even."""
-    if DTYPE.is_bf16():
+    if DTYPE == tl.bfloat16:
         bits = x.to(tl.int32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         tl.store(pointers, bits.to(tl.int16), mask)
@@ -89,7 +90,7 @@ def magnitude(x):
 def no_stats(DTYPE: tl.constexpr, COUNTER: tl.constexpr):
     """Lanes for each `Column`, before anything is added. The first has squares in place of the norm."""
     sums, counts = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], COUNTER)
-    infinity = magnitude(tl.full([BLOCK], float("inf"), tl.float64 if DTYPE.is_fp64() else tl.float32))
+    infinity = magnitude(tl.full([BLOCK], float("inf"), tl.float64 if DTYPE == tl.float64 else tl.float32))
     return sums, sums, infinity, tl.zeros_like(infinity), counts, counts
 
 
@@ -113,7 +114,7 @@ def store_stats(out, number, lanes, root, DTYPE: tl.constexpr):
     """Writes row `number` of `out`."""
     squares, total, smallest, largest, nonzero, nonfinite = lanes
     row = out + number.to(tl.int64) * COLUMNS
-    kind: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
+    kind: tl.constexpr = tl.float64 if DTYPE == tl.float64 else tl.float32
     low, high = tl.min(smallest).to(kind, bitcast=True), tl.max(largest).to(kind, bitcast=True)
     store_sum(row, squares, root)
     tl.store(row + 1, tl.sum(total))

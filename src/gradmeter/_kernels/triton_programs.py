@@ -223,7 +223,7 @@ def rewrite(base, offsets, layout, chunk_tensors, values, stride, CLAMP: tl.cons
     """Multiplies a chunk by its value, or clamps it to that. A value of no effect reads no memory."""
     tensor, segment, before, count = find_chunk(layout, chunk_tensors)
     address = find_address(base, offsets, tensor, before, DTYPE)
-    value = tl.load(values + segment * stride).to(tl.float64 if DTYPE.is_fp64() else tl.float32)
+    value = tl.load(values + segment * stride).to(tl.float64 if DTYPE == tl.float64 else tl.float32)
     if value != (float("inf") if CLAMP else 1.0):
         if is_even(address, count):
             _rewrite(address, count, value, CLAMP, DTYPE, True)

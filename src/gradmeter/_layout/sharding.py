@@ -155,7 +155,7 @@ def sharding_of(tensor: Tensor) -> Sharding:
 
 
 def summed(placements: Sequence[Placement]) -> tuple[Placement, ...]:
-    """The placements once pending sums have been added up."""
+    """The placements once `Partial` ones have been all-reduced."""
     return tuple(Replicate() if way.is_partial() else way for way in placements)
 
 

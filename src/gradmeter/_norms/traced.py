@@ -19,7 +19,7 @@ def is_tracing() -> bool:
 
 
 def listed(given: Any) -> list[Any]:
-    if isinstance(given, Tensor | nn.Module) or not isinstance(given, Iterable):
+    if isinstance(given, (Tensor, nn.Module)) or not isinstance(given, Iterable):
         return [given]
     return list(given.values() if isinstance(given, Mapping) else given)
 
@@ -40,12 +40,17 @@ def total_norm(tensors: Sequence[Tensor], p: float) -> Tensor:
     """In float64."""
     if not tensors:
         return torch.zeros((), dtype=torch.float64)
-    by_layout: dict[Any, list[Tensor]] = {}
+    groups: list[tuple[Any, list[Tensor]]] = []  # torch 2.7 can't compile a dict with meshes in its keys.
     for tensor in tensors:
         layout = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else tensor.device
-        by_layout.setdefault(layout, []).append(tensor)
+        for own, alike in groups:
+            if own == layout:
+                alike.append(tensor)
+                break
+        else:
+            groups.append((layout, [tensor]))
     device = tensors[0].device
-    return combine(torch.stack([_norm_of_alike(alike, p).to(device) for alike in by_layout.values()]), p)
+    return combine(torch.stack([_norm_of_alike(alike, p).to(device) for _, alike in groups]), p)
 
 
 def scale_(gradients: Sequence[Tensor], factor: Tensor) -> None:

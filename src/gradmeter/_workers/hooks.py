@@ -84,7 +84,7 @@ class GradHooks:
         if self.partial and self.warns_of_partial:
             self.warns_of_partial = False
             names = [self.workers.chosen.names[position] for position in sorted(self.partial)]
-            self.workers.warn_of(names, "their gradients are pending sums (Partial)")
+            self.workers.warn_of(names, "their gradients are Partial DTensors")
         return self.micro_batch_count()
 
     def micro_batch_count(self) -> int:

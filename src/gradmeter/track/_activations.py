@@ -1,12 +1,14 @@
 """The size of modules' outputs, and of those outputs' gradients."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._format.keys import Globs
 from .._kernels import Column, TensorBatch, move, upload
@@ -113,7 +115,7 @@ class Activations(ForwardTracker):
             return
         # Of a checkpoint's two passes only one is differentiated, so a hook on both sees each gradient once.
         if tensor.requires_grad and torch.is_grad_enabled() and not self._callers.is_dry_run:
-            hooks.enter_context(tensor.register_hook(partial(self._see_gradient, row)))
+            hooks.enter_context(_on_gradient(tensor, partial(self._see_gradient, row)))
         if not self._is_counted():
             return
         chunk = self._chunk_number * self._stages + self._stage
@@ -142,7 +144,7 @@ class Activations(ForwardTracker):
                 self._say_once(
                     what,
                     f"Activations leaves out {sum(flags)} modules, such as {self._names[flags.index(True)]}, "
-                    f"whose {what} is a pending sum (Partial).",
+                    f"whose {what} is a Partial DTensor.",
                 )
         if not (self._first_calls or self._is_automatic) and self._held():
             self._say_once("none", "Activations saw none of its modules run with gradients in this step.")
@@ -173,3 +175,11 @@ class Activations(ForwardTracker):
         is_same = (samples.sum(1) - partners * largest).abs() <= 1e-9 * largest
         self._is_replicated = is_same.where(largest > 0, self._is_replicated)
         return partners.where(self._is_replicated, 1.0)
+
+
+def _on_gradient(tensor: Tensor, see: Callable[[Tensor | None], None]) -> RemovableHandle:
+    """After the tensor's own hooks. In one of those, DeepSpeed 0.18 divides by the micro-batches."""
+    if tensor.grad_fn is None:
+        return tensor.register_hook(see)
+    place = tensor.output_nr
+    return tensor.grad_fn.register_prehook(lambda gradients: see(gradients[place]))

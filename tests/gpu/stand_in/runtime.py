@@ -1,6 +1,7 @@
 """`torch.cuda` and Triton's launcher, for the simulated GPUs."""
 
 import functools
+import gc
 import os
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import torch
 import torch._dynamo  # Modes import it, and it must not see the simulated `torch.cuda` as it loads.
 
 from gradmeter._kernels import choice, reference, triton_kernel, triton_tables, uploads
+from gradmeter._versions import release
 
 from .machine import CPU, Machine, label_of
 from .operators import Functions, Operators, tensors_in
@@ -44,6 +46,9 @@ def simulated_cuda(compute=True, tried=True):
     with ExitStack() as stack:
         for module, attributes in patches.items():
             stack.enter_context(mock.patch.multiple(module, **attributes))
+        if release("torch") < (2, 9) and gc.isenabled():  # A collection would clear the labels on storages.
+            gc.disable()
+            stack.callback(gc.enable)
         stack.callback(reference._block_size.cache_clear)
         stack.enter_context(Functions(machine))
         stack.enter_context(Operators(machine))

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import tests.old_torch  # noqa: F401
 from tests.run.truth import LIMIT, STEPS, Net, Truth, gradients_of, loss_of
 
 if not dist.is_initialized():

@@ -6,7 +6,7 @@ import tempfile
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from tests.integrations.post_training import make_trainer, tiny_model
+from tests.integrations.tiny_llama import tiny_model
 from tests.run.truth import LIMIT, STEPS, Truth, copies_of_gradients
 
 model, truth = tiny_model(), Truth()
@@ -35,5 +35,7 @@ with tempfile.TemporaryDirectory() as folder:
         examples = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(2, 16, (32, 6))]
         Trainer(model, arguments, train_dataset=examples, callbacks=[Noting()]).train()
     else:
+        from tests.integrations.post_training import make_trainer
+
         make_trainer(sys.argv[1], folder, model, [Noting()]).train()
 truth.save(model)

@@ -2,19 +2,16 @@
 
 import os
 import sys
-from importlib import import_module
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_grad
 
+from tests.integrations.engines import prepare_rank
 from tests.run.truth import LIMIT, STEPS, Net, Truth, loss_of
 
-# On CPUs: no all-reduce that takes minutes to compile, and no float16 hardware.
-import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
-
+prepare_rank()
 if not dist.is_initialized():
     dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -26,9 +23,9 @@ config = {
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 500, "allgather_bucket_size": 500},
     "fp16": {"enabled": True, "loss_scale": 256, "auto_cast": True},
 }
-engine = deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters(), 0.01), config=config)[
-    0
-]
+engine, *_ = deepspeed.initialize(
+    model=net, optimizer=torch.optim.AdamW(net.parameters(), 0.01), config=config
+)
 for number in range(2 * STEPS):
     losses.append(loss_of(engine, seed=2 * number + int(os.environ["RANK"])))
     if sys.argv[1] == "by-engine":

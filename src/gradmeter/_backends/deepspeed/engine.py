@@ -18,6 +18,7 @@ from ..optimizers.wrappers import unwrap
 from . import partitions
 from .skipping import as_overflow
 
+_REDUCE = "independent_gradient_partition_epilogue"
 _NEEDS_ENGINE = (
     "DeepSpeed holds the gradients of these parameters, so they can't be read from the parameters. Call "
     "gradmeter.attach(engine) on what deepspeed.initialize returned, and use its clip= and meter.grad_norm."
@@ -115,7 +116,9 @@ class DeepSpeed(Backend):
         with ExitStack() as stack:
             if self._request.changes_gradients:
                 stack.enter_context(sole_control([self._engine], "engine"))
-            stack.enter_context(watching_zero_grad([self._engine, self._engine.optimizer], events))
+            if hasattr(wrapper := self._engine.optimizer, _REDUCE):
+                stack.enter_context(wrapped(wrapper, _REDUCE, partial(_reduce, wrapper, wrapper.zero_grad)))
+            stack.enter_context(watching_zero_grad([self._engine, wrapper], events))
             stack.enter_context(wrapped(self._engine, self.STEP, partial(self._step, events)))
             yield
 
@@ -136,6 +139,12 @@ class DeepSpeed(Backend):
             # The engine's own was taken after the meter had clipped.
             engine._global_grad_norm = norm if isinstance(own, Tensor) else norm.item()
         events.after_update()
+
+
+def _reduce(wrapper: Any, zero_grad: Any, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Before 0.20, ZeRO calls `zero_grad` after reducing each micro-batch, and that throws nothing away."""
+    with replaced(wrapper, "zero_grad", zero_grad):
+        return reduce(*args, **kwargs)
 
 
 def _applied_scale(engine: Any) -> Tensor:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._layout import dtensor
 from ..._patches import replaced, wrapped
+from ..._versions import release
 from . import logits
 from .logits import Logits
 from .tracker import local_values
@@ -99,7 +100,9 @@ class AttentionCalls(TorchFunctionMode):
         if torch.compiler.is_compiling() or self._is_paused or (is_eager and options.get("s_aux") is None):
             return back_end(module, *args, **options)
         given = dict(zip(("query", "key", "value", "attention_mask"), args)) | options
-        if given.get("is_causal") is None:
+        # Before Transformers 5, FlashAttention goes by the module, whatever it is told.
+        is_padded = getattr(given.get("attention_mask"), "ndim", 0) == 2
+        if given.get("is_causal") is None or (is_padded and release("transformers") < (5, 0)):
             given["is_causal"] = not is_eager and getattr(module, "is_causal", True)
         self._report(partial(_transformers, given))
         self._is_paused = True
@@ -191,5 +194,5 @@ def _local(tensor: Tensor) -> Tensor:
     if any(dim is not None and dim % tensor.ndim >= tensor.ndim - 2 for dim in dims):
         raise Unreadable("its sequence is spread over ranks")
     if tensor.is_nested or (values := local_values(tensor)) is None:
-        raise Unreadable("its input is a nested tensor or a pending sum")
+        raise Unreadable("its input is a nested tensor or a Partial DTensor")
     return values

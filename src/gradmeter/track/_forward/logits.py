@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.func import vmap
 
 _MASKED = -9000.0
@@ -79,9 +80,11 @@ def of_flex(query: Tensor, key: Tensor, score_mod: Any, mask_mod: Any, scale: fl
         block = products.at(rows)
         batch, heads = (torch.arange(size, device=rows.device) for size in block.shape[:2])
         indices = batch, heads, rows, _columns(block)
-        if score_mod is not None:
-            block = _over_indices(score_mod, 0)(block, *indices).to(block.dtype)
-        return block.where(_over_indices(mask_mod)(*indices) & (block > _MASKED) | block.isnan(), -math.inf)
+        with TransformGetItemToIndex():  # As FlexAttention does. Else torch 2.7 reads each index on the host.
+            if score_mod is not None:
+                block = _over_indices(score_mod, 0)(block, *indices).to(block.dtype)
+            is_seen = _over_indices(mask_mod)(*indices)
+        return block.where(is_seen & (block > _MASKED) | block.isnan(), -math.inf)
 
     return products._replace(at=at)
 
