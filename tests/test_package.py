@@ -41,7 +41,23 @@ def repository(tmp_path_factory):
     return folder
 
 
-def install_and_run_the_demo(requirement, folder):
+LOOP = """
+import torch
+model = torch.nn.Linear(2, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters())
+{attach}
+for _ in range(3):
+    optimizer.zero_grad()
+    model(torch.tensor([3.0, 4.0])).backward()
+    optimizer.step()
+"""
+ATTACH = (
+    'import gradmeter; meter = gradmeter.attach(model, optimizer, clip=1.0, track="auto", log="attached")'
+)
+
+
+def install_and_use(requirement, folder):
+    """Takes each of the README's three ways in. Returns the installed command."""
     venv.create(home := folder / "environment", symlinks=True)
     paths = sysconfig.get_paths("venv" if sys.version_info >= (3, 11) else "posix_prefix", {"base": home})
     # A folder named in a .pth file is searched, but its own .pth files, such as the checkout's, are not read.
@@ -54,10 +70,14 @@ def install_and_run_the_demo(requirement, folder):
     assert Path(location.strip()).is_relative_to(home)
     assert run(home / "bin" / "gradmeter", "--version", cwd=folder).split()[-1] == gradmeter.__version__
 
-    printed = run(home / "bin" / "gradmeter", "demo", "--steps", "3", cwd=folder)
-    demo = folder / "runs" / "demo"
-    assert gradmeter.load(demo).series("grad/norm")[0].tolist() == [1, 2, 3]
-    assert "report.html" in printed and (demo / "report.html").stat().st_size > 1e6
+    command, rows = home / "bin" / "gradmeter", (f"{step},{1 if step < 50 else 'nan'}" for step in range(99))
+    (folder / "log.csv").write_text("\n".join(["step,loss", *rows]))
+    assert run(command, "diagnose", "log.csv", cwd=folder).startswith("Failure: diverged from step 50")
+    run(command, "run", "--log", "watched", "--", python, "-c", LOOP.format(attach=""), cwd=folder)
+    run(python, "-c", LOOP.format(attach=ATTACH), cwd=folder)
+    for name in ("watched", "attached"):
+        assert gradmeter.load(folder / name).series("grad/norm")[1].tolist() == [5, 5, 5]
+    return command
 
 
 def test_the_wheel_holds_the_whole_package_and_runs_the_demo(repository, tmp_path):
@@ -70,8 +90,11 @@ def test_the_wheel_holds_the_whole_package_and_runs_the_demo(repository, tmp_pat
         path for path in (ROOT / "src").rglob("*") if path.is_file() and "__pycache__" not in path.parts
     )
     assert packed == {path.relative_to(ROOT / "src").as_posix() for path in sources}
-    install_and_run_the_demo(wheel, tmp_path)
+    printed = run(install_and_use(wheel, tmp_path), "demo", "--steps", "3", cwd=tmp_path)
+    demo = tmp_path / "runs" / "demo"
+    assert gradmeter.load(demo).series("grad/norm")[0].tolist() == [1, 2, 3]
+    assert "report.html" in printed and (demo / "report.html").stat().st_size > 1e6
 
 
-def test_an_install_from_git_runs_the_demo(repository, tmp_path):
-    install_and_run_the_demo(f"git+{repository.as_uri()}", tmp_path)
+def test_an_install_from_git(repository, tmp_path):
+    install_and_use(f"git+{repository.as_uri()}", tmp_path)

@@ -162,9 +162,7 @@ def _remember(parameter: Tensor, placements: tuple[Placement, ...]) -> tuple[int
 
 def _is_average(way: Placement) -> bool:
     if type(way) is not Partial or way.reduce_op not in ("sum", "avg"):
-        raise ValueError(
-            f"gradmeter can all-reduce a Partial sum or average, but not {way!r}: redistribute it"
-        )
+        raise ValueError(f"gradmeter can all-reduce a Partial sum or average, not {way!r}: redistribute it")
     return way.reduce_op == "avg"
 
 
