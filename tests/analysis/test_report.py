@@ -307,6 +307,7 @@ def test_a_mixture_of_experts_with_a_replaced_launch(open_report, tmp_path):
         ("activation", "act/rms/lm_head"),
     ]:
         assert report.trace(plot, key.split("/")[2])[20] == pytest.approx(sketch[key][20])
+    assert report.plot("logit", "layout")["yaxis"]["type"] == "log"  # Logits that run away span decades.
     assert report.trace("idle", "model.layers.1.mlp.gate")[300] == 1
     assert np.flatnonzero((np.array(report.plot("expert")[1]["z"], float) == 0).any(axis=1)).tolist() == [11]
     assert report.trace("recorded-0", "aux_loss")[7] == pytest.approx(sketch["aux_loss"][7])
@@ -346,7 +347,7 @@ def test_names_stay_text(open_report, tmp_path):
     assert report.title("recorded-0") == page.input_value("#layer") == name
     assert page.inner_text("h1") == "<i>run" and name in page.inner_text(".spike")
     assert page.locator("#heat-plot .ytick").last.text_content() == page.inner_text("#rise-rows a") == name
-    assert page.locator("#loss-plot .legendtext").last.text_content() == f"eval/loss/{name}"
+    assert f"eval/loss/{name}" in page.locator("#loss-plot .legendtext").all_text_contents()
     assert page.locator("img, svg a").count() == 0
 
 
@@ -368,6 +369,7 @@ def test_a_log_gets_a_verdict_and_only_the_plots_that_it_can_fill(open_report, t
     page = report.page
     assert report.sections() == ["findings", "curves", "values"] and report.title("recorded-0") == "reward"
     assert page.inner_text("#verdict") == "Failure: diverged from step 200 and did not recover"
+    assert report.trace("loss", "failure", "text") == {200: ": diverged"}
     assert "Not checked for zero_lr: no learning rate in this log" in page.inner_text("#findings")
     assert page.is_hidden(".nonfinite")
     page.click(".notes summary")

@@ -2,6 +2,10 @@
 
 const MOST_RECORDED = 8;
 const MOST_RATES = PALETTE.length;
+const ONSET_MARKS = [
+  { severity: "failure", color: RED, symbol: "square" },
+  { severity: "warning", color: AMBER, symbol: "diamond" },
+];
 
 const runsWith = (key) => report.runs.filter((run) => run.curves.has(key));
 const changes = ({ values }) => values.some((value) => value !== values[0]);
@@ -24,6 +28,16 @@ function replacedLines(key) {
   );
 }
 
+// The first step of each failure and warning, to show which of them came before the loss turned.
+function onsetMarks(run) {
+  return ONSET_MARKS.map(({ severity, color, symbol }) => {
+    const findings = run.findings.filter((finding) => finding.severity === severity);
+    const steps = findings.map(({ step }) => step);
+    const text = findings.map(({ kind }) => label(`: ${nameOf(run, kind, `, ${kind}`)}`));
+    return { ...marks(steps, severity, colourOf(run, color), symbol), text, legendgroup: severity };
+  });
+}
+
 function lossFigure() {
   const evaluations = report.runs.flatMap((run) =>
     run.evaluation.map((key, i) => {
@@ -32,7 +46,8 @@ function lossFigure() {
     }),
   );
   const lines = [...replacedLines("loss"), ...curveLines("loss", "loss", INK), ...evaluations];
-  return linesFigure("loss", lines, { log: view.loss === "log", runs: report.runs });
+  const extra = report.runs.flatMap(onsetMarks);
+  return linesFigure("loss", lines, { log: view.loss === "log", extra, runs: report.runs });
 }
 
 function spikeRings(run) {

@@ -92,7 +92,7 @@ function depthAxis(blocks, width) {
   );
   const text = (block) =>
     (lists.length === 1 && block.match(/\d+$/)?.[0]) ||
-    (/\d/.test(block) ? shorten(block, 14) : block.split(".").at(-1).slice(0, 9));
+    shorten(/\d/.test(block) ? block : block.split(".").at(-1), 14);
   const stride = Math.ceil((blocks.length * 26) / width);
   const tickvals = [...blocks.keys()].filter((i) => i % stride === 0);
   const ticktext = tickvals.map((i) => label(text(blocks[i])));

@@ -1,7 +1,7 @@
 // How numbers, steps and names are written, how names are filtered, and what a metric's name says of it.
 
 const LINEAR_METRICS =
-  /^drift\/|^router\/|\/(mean|zero_fraction|(first_)?nonfinite|agreement|entropy|under_eps|max_logit)$/;
+  /^drift\/|^router\/|\/(mean|zero_fraction|(first_)?nonfinite|agreement|entropy|under_eps)$/;
 const LOW_IS_BAD = /\/((stable_|effective_)?rank|min_abs|agreement|entropy)$/;
 
 const isLinear = (key) => LINEAR_METRICS.test(key);

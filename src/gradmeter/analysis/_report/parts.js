@@ -1,7 +1,13 @@
 // The plots of a model's and a job's parts: attention, activations, routers, experts and workers.
 
 const PART_PLOTS = [
-  { section: "attention", id: "logit", key: "attention/max_logit", title: "largest attention logit" },
+  {
+    section: "attention",
+    id: "logit",
+    key: "attention/max_logit",
+    title: "largest attention logit",
+    colour: "absolute",
+  },
   {
     section: "attention",
     id: "entropy",

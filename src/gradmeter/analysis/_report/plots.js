@@ -84,6 +84,7 @@ function valueAxis(layout, traces, log) {
   const isLog = log && !hasNegative && decades > 0;
   Object.assign(layout.yaxis, {
     type: isLog ? "log" : "linear",
+    automargin: true,
     tickformat: decades < 0.02 ? ".6~g" : ".3~g",
     range: decades === 0 && !hasZero && !hasNegative ? [0, 2 * most] : undefined,
     dtick: isLog && decades > 0.8 ? (decades < 2.2 ? "D2" : Math.ceil(decades / 5)) : undefined,
