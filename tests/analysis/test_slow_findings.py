@@ -15,6 +15,17 @@ def test_growth_names_its_onset_and_layer(diagnose, steps):
     assert found["step"] == pytest.approx(steps / 2, abs=steps / 30)
 
 
+def test_growth_says_when_its_layer_rose_before_the_whole_norm(diagnose):
+    sketch = Sketch(600, noise=0.02)
+    sketch.scale(slice(None), np.geomspace(1, 0.1, 601))
+    sketch[KEY][:] *= 0.01
+    sketch[KEY][200:] *= np.geomspace(1, 10_000, 401)
+    (found,) = [found for found in diagnose(sketch) if found["kind"] == "growth"]
+    turn = int(found["message"].split("before the whole norm turned, near step ")[1].split(".")[0])
+    assert found["step"] == pytest.approx(200, abs=20)
+    assert turn == pytest.approx(1 + sketch.norm()[1:].argmin(), abs=30)
+
+
 @pytest.mark.parametrize("shape", [[1, 5, 5, 5, 5], [1, 2, 5, 2, 1], [9, 4, 2, 1, 1]])
 def test_a_warm_up_a_hump_and_a_fall_are_no_growth(diagnose, shape):
     sketch = Sketch()

@@ -78,6 +78,9 @@ class Growth:
         sentences = [
             f"the gradient norm slowly grew {times(end / start)} times, from {start:.3g} to {end:.3g}.",
             f"{rise.share:.0%} of the rise is in {rise.layer}." if rise.layer else "",
+            f"That layer gained on the others before the whole norm turned, near step {rise.steps[0]}."
+            if rise.driver and self._onset < rise.steps[0]
+            else "",
             f"The loss still fell, from {loss_before:.3g} to {loss:.3g}, but a divergence may follow."
             if is_learning
             else "This often comes before a divergence.",
