@@ -12,7 +12,12 @@ from .options import Options
 
 
 def describe(
-    table: ParamTable, options: Options, tracked: list[Metric], has_scaler: bool, frozen: Set[str]
+    table: ParamTable,
+    options: Options,
+    tracked: list[Metric],
+    has_scaler: bool,
+    frozen: Set[str],
+    takes_turns: bool,
 ) -> Description:
     parameters = [
         {
@@ -39,6 +44,7 @@ def describe(
         "ranks": table.world.size,
         "options": {**options.describe(), "scaler": has_scaler},
         "checks_mistakes": True,
+        **({"takes_turns": True} if takes_turns else {}),
         "parameters": parameters,
         "metrics": [metric._asdict() for metric in metrics.values()],
     }

@@ -30,6 +30,7 @@ from .options import Options
 from .recorder import Recorder, Tally
 from .records import MergedRecords
 from .signs.resume import Resume
+from .signs.turns import Turns
 from .tracking import Tracking
 from .unseen import Sentinels
 from .watch import ANY_GRADIENT, REPLICA_GAPS, Watch
@@ -144,6 +145,7 @@ class Runner:
             self.tracking.before_forward(step.number + 1)
             self._sentinels.note_step()
             self._mistakes.after_update(step.groups)
+            self._note_turn()
             self.last_row = PendingRow(step.number, step.readings)
             self.dispatcher.send(self.last_row)
             self.alerts.end_step(self.last_row)
@@ -194,9 +196,8 @@ class Runner:
         self.tracking.before_forward(self.count + 1)
 
     def describe(self) -> dict[str, Any]:
-        return describe(
-            self.table, self._options, self.tracking.metrics(), self._backend.has_scaler, self._frozen
-        )
+        metrics, has_scaler = self.tracking.metrics(), self._backend.has_scaler
+        return describe(self.table, self._options, metrics, has_scaler, self._frozen, self._turns.are_taken)
 
     def close(self) -> None:
         self.tracking.close()
@@ -214,6 +215,13 @@ class Runner:
         if len(rows):
             self._was_trainable[rows] = False
             self._frozen.update(self.table.names[row] for row in rows)
+            self._describe_again()
+
+    def _note_turn(self) -> None:
+        """So that a GAN's rising loss is not taken for a failure."""
+        were_taken = self._turns.are_taken
+        self._turns.note_step()
+        if self._turns.are_taken != were_taken:
             self._describe_again()
 
     def _begin(self, update: _Update) -> None:
@@ -257,10 +265,10 @@ class Runner:
         self._was_trainable = np.array([parameter.trainable for parameter in table.parameters], bool)
         self._norm_keys = tuple(f"grad/norm/{name}" for name in table.names)
         self._dtype = result_dtype(table.parameters)
-        held = (
-            param for param, group in zip(table.params, self._backend.groups(table) or ()) if param and group
-        )
-        self._sentinels = Sentinels([param.parameter for param in held if param.parameter.requires_grad])
+        groups = self._backend.groups(table) or ()
+        held = [param.parameter for param, group in zip(table.params, groups) if param and group]
+        self._sentinels = Sentinels([parameter for parameter in held if parameter.requires_grad])
+        self._turns = Turns(held)
         tracking.before_forward(self.count + 1)
 
     def _current_groups(self) -> list[OptimizerGroup | None]:

@@ -10,6 +10,7 @@ import numpy as np
 from .._catalog import Catalog
 from .._tables import Block
 from . import collapse, runaway, under_eps, updates, workers
+from .adversaries import excused
 from .controls import Clipping, Skipping
 from .coverage import Coverage, coverage
 from .dead import DeadLayers
@@ -72,6 +73,8 @@ class Diagnosis:
         asked = [own for own in self._detectors if with_trends or not isinstance(own, TrackerTrends)]
         with np.errstate(all="ignore"):
             found = [finding for detector in asked for finding in detector.findings()]
+        if self.catalog.description.get("takes_turns"):
+            found = [excused(finding) for finding in found]
         found.sort(key=lambda finding: (finding["step"], KINDS.index(finding["kind"])))
         return [_with_batches(own, self.catalog) for own in _with_causes(list(_each_event_once(found)))]
 
