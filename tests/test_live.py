@@ -60,14 +60,14 @@ def test_live_findings_come_soon_once_and_are_those_of_diagnose(tmp_path, caplog
 def test_a_log_alone_reports_through_logging_up_to_the_last_step(tmp_path, caplog):
     train(
         50,
-        {30: 100, **dict.fromkeys(range(39, 51), math.nan)},
+        {30: 100, **dict.fromkeys(range(41, 51), math.nan)},  # Only the tenth skip makes it a failure.
         log=tmp_path,
         skip=skip.NonFinite(),
         on_finding=None,
     )
     errors = [record.message for record in caplog.records if record.levelno == logging.ERROR]
     assert caplog.text.count("spike (warning). Step 30") == 1
-    assert any("skipping (failure)" in error and "12 steps in a row" in error for error in errors)
+    assert any("skipping (failure)" in error and "10 steps in a row" in error for error in errors)
 
 
 def test_a_clip_left_in_the_loop_is_a_finding(tmp_path, caplog):
