@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradmeter
+from tests.analysis.runs import Sketch
 
 
 def judged(folder, last_loss, other_every, shares_parameters=False):
@@ -48,3 +49,12 @@ def test_a_blow_up_in_turns_is_a_failure(tmp_path, last_loss):
 def test_a_probe_now_and_then_and_a_second_optimizer_of_the_same_parameters_are_no_adversaries(tmp_path):
     assert judged(tmp_path / "probe", 3, 20)["severity"] == "failure"
     assert judged(tmp_path / "same", 3, 1, shares_parameters=True)["severity"] == "failure"
+
+
+def test_a_loss_that_never_falls_in_turns_is_a_note(tmp_path):
+    sketch = Sketch()
+    sketch.add("loss", 0.7, 0.01)
+    sketch.description["takes_turns"] = True
+    (found,) = gradmeter.diagnose(sketch.write(tmp_path))
+    assert (found["kind"], found["severity"]) == ("stalled", "note")
+    assert found["message"].startswith("Steps 1 to 300: the loss has not fallen from 0.")

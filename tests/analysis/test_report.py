@@ -347,7 +347,8 @@ def test_names_stay_text(open_report, tmp_path):
     assert report.title("recorded-0") == page.input_value("#layer") == name
     assert page.inner_text("h1") == "<i>run" and name in page.inner_text(".spike")
     assert page.locator("#heat-plot .ytick").last.text_content() == page.inner_text("#rise-rows a") == name
-    assert f"eval/loss/{name}" in page.locator("#loss-plot .legendtext").all_text_contents()
+    legend = page.locator("#loss-plot .legendtext").all_text_contents()
+    assert legend == ["loss", f"eval/loss/{name}", "warning"]
     assert page.locator("img, svg a").count() == 0
 
 
